@@ -54,10 +54,13 @@ def writing(text: str) -> Json:
     return {"structural_tag": {"format": {"type": "const_string", "value": text}}}
 
 
-def without_timings(text: str) -> str:
-    """Checks and removes the one field that Anthropic's types lack."""
+def without_our_fields(text: str) -> str:
+    """Checks and removes the two fields that Anthropic's types lack, from a whole reply or an event."""
     reply = json.loads(text)
-    assert reply.pop("timings")["queue_ms"] >= 0
+    if reply["type"] in ("message", "message_stop"):
+        assert reply.pop("timings")["queue_ms"] >= 0
+    if reply["type"] in ("message", "message_start"):
+        assert reply.get("message", reply).pop("system_fingerprint")
     return json.dumps(reply)
 
 
@@ -70,9 +73,7 @@ def streamed(server: Server, **ask: Any) -> Message:
     names, open_block, blocks = [], None, 0
     for text in body.removesuffix("\n\n").split("\n\n"):
         name, data = text.removeprefix("event: ").split("\ndata: ")
-        event = EVENT.validate_json(
-            without_timings(data) if name == "message_stop" else data, strict=True, extra="forbid"
-        )
+        event = EVENT.validate_json(without_our_fields(data), strict=True, extra="forbid")
         assert event.type == name
         if name == "content_block_start":
             assert (open_block, event.index) == (None, blocks)
@@ -95,7 +96,7 @@ def said(message: Message) -> list[Any]:
 
 def whole(server: Server, **ask: Any) -> Message:
     reply = client(server).messages.with_raw_response.create(**ask)
-    return Message.model_validate_json(without_timings(reply.http_response.text), strict=True, extra="forbid")
+    return Message.model_validate_json(without_our_fields(reply.http_response.text), strict=True, extra="forbid")
 
 
 def asking(extra: Json | None = None, **fields: Any) -> Json:

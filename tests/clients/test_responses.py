@@ -73,7 +73,8 @@ def unknown_keys(value: Any) -> set[str]:
 
 def checked(parsed: Any) -> None:
     # The API itself has `store`, and a `status` for custom calls, though the package's types lack them.
-    assert unknown_keys(parsed) <= {"store", "status", "timings", "verify_steps", "accepted_draft_tokens"}
+    ours = {"store", "status", "timings", "verify_steps", "accepted_draft_tokens", "system_fingerprint"}
+    assert unknown_keys(parsed) <= ours
 
 
 def events_of(server: Server, **body: Any) -> list[Json]:
