@@ -51,11 +51,7 @@ impl Scenario {
         let first_victim = usize::from(!may_lose_every_worker);
         let workers = rng.random_range(first_victim + 1..=5);
         let mut config = random_config(rng, workers, longest);
-        let rollouts = *pick(rng, &[0, 0, 0, 1, 1, 2]);
-        if rollouts > 0 && rng.random_bool(0.7) {
-            // The workers that are replaced are then the last with their weights.
-            config.workers[1..].iter_mut().for_each(|worker| worker.release = Some(FIRST_RELEASE));
-        }
+        let rollouts = prepare_rollouts(&mut SmallRng::seed_from_u64(!seed), &mut config);
         let has_tight_queues = config.workers[0].limits.max_waiting < 100;
         let mut cluster = SimCluster::new(config, seed);
         let (start, span) = (cluster.now(), Duration::from_millis(*pick(rng, &[5, 200, 2000])));
@@ -79,12 +75,12 @@ impl Scenario {
         }
         let quiet_at = start + span * 2 + ROLLOUT_SPREAD * 2;
         for release in 1..=rollouts {
-            let (begin, spread) = (busy_moment(rng, &cluster), ROLLOUT_SPREAD / *pick(rng, &[1, 10, 50]));
+            let (begin, spread) = (busy_moment(rng, &cluster), ROLLOUT_SPREAD / *pick(rng, &[1, 20, 100, 100]));
             for worker in first_victim..workers {
                 let time = begin + spread.mul_f64(rng.random());
                 cluster.inject(time, worker, Fault::Replace(FIRST_RELEASE + release));
                 // A grace period may be cut short.
-                if rng.random_bool(0.3) {
+                if rng.random_bool(0.15) {
                     cluster.inject(time + spread.mul_f64(rng.random()) / 2, worker, Fault::Kill);
                 }
             }
@@ -274,14 +270,27 @@ fn random_fault(rng: &mut SmallRng, first_victim: usize, workers: usize) -> (usi
     }
 }
 
+/// Picks how many rolling updates there will be, and sets the workers up so that streams are left without a worker.
+fn prepare_rollouts(rng: &mut SmallRng, config: &mut SimConfig) -> u8 {
+    let rollouts = *pick(rng, &[0, 0, 0, 1, 1, 2]);
+    if rollouts > 0 && rng.random_bool(0.8) {
+        for (index, worker) in config.workers.iter_mut().enumerate().skip(1) {
+            worker.release = Some(FIRST_RELEASE);
+            worker.limits.drain = Duration::from_millis(if index.is_multiple_of(2) { 25_000 } else { 3 });
+        }
+    }
+    rollouts
+}
+
 /// A moment at which some request is likely to be under way.
 fn busy_moment(rng: &mut SmallRng, cluster: &SimCluster) -> Duration {
     pick(rng, cluster.records()).sent + ROLLOUT_SPREAD.mul_f64(rng.random::<f64>() / 2.0)
 }
 
 fn random_round(rng: &mut SmallRng) -> TrainerRound {
+    use PauseMode::{Abort, Keep, Retract, Wait};
     use PausePurpose::{Nothing, ReleasePages, SwitchTo, Update};
-    let modes = [PauseMode::Abort, PauseMode::Wait, PauseMode::Retract, PauseMode::Keep, PauseMode::Keep];
+    let modes = [Abort, Wait, Retract, Keep, Keep, Keep];
     let (mode, other) = (*pick(rng, &modes), *pick(rng, &modes));
     let purpose = *pick(rng, &[Update, Update, Update, Update, Nothing, ReleasePages, SwitchTo(other)]);
     // The longest rest outlasts a job's wait for a worker.

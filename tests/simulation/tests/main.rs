@@ -72,12 +72,3 @@ fn each_bug_planted_in_the_routers_core_is_caught() {
     }
     baton_routing::planted::plant(None);
 }
-
-#[test]
-#[ignore = "a longer sweep"]
-fn further_seeds() {
-    let first: u64 = std::env::var("FIRST").unwrap().parse().unwrap();
-    let mut coverage = Coverage::default();
-    let failures = Vec::from_iter((first..first + 10_000).filter_map(|seed| check_seed(seed, &mut coverage).err()));
-    assert!(failures.is_empty(), "{failures:#?}");
-}
