@@ -50,7 +50,7 @@ pub async fn update(
     let (count, last) = (everyone.len(), records.get(model).update);
     let (mut update, followers) = lineage(last, everyone)?;
     if followers.len() < count {
-        outcome.warnings.push(format!("{} workers of another release were left alone", count - followers.len()));
+        outcome.warnings.push(format!("workers of another release that were left alone: {}", count - followers.len()));
     }
     let members: Vec<SetMember> = followers.iter().map(|(member, _)| (*member).clone()).collect();
 

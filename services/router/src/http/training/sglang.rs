@@ -148,7 +148,7 @@ async fn update_from_disk(mut call: TrainerCall) -> Response {
     };
     match update.await {
         Ok(outcome) => {
-            let message = with_warnings(format!("The weights of {} workers are updated.", outcome.workers), &outcome);
+            let message = with_warnings(format!("Workers updated: {}.", outcome.workers), &outcome);
             Json(UpdatedFromDisk { success: true, message, num_paused_requests: outcome.paused_requests })
                 .into_response()
         }
