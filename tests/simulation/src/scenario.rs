@@ -80,7 +80,7 @@ impl Scenario {
                 let time = begin + spread.mul_f64(rng.random());
                 cluster.inject(time, worker, Fault::Replace(FIRST_RELEASE + release));
                 // A grace period may be cut short.
-                if rng.random_bool(0.15) {
+                if rng.random_bool(0.12) {
                     cluster.inject(time + spread.mul_f64(rng.random()) / 2, worker, Fault::Kill);
                 }
             }
@@ -272,8 +272,8 @@ fn random_fault(rng: &mut SmallRng, first_victim: usize, workers: usize) -> (usi
 
 /// Picks how many rolling updates there will be, and sets the workers up so that streams are left without a worker.
 fn prepare_rollouts(rng: &mut SmallRng, config: &mut SimConfig) -> u8 {
-    let rollouts = *pick(rng, &[0, 0, 0, 1, 1, 2]);
-    if rollouts > 0 && rng.random_bool(0.8) {
+    let rollouts = *pick(rng, &[0, 0, 1, 1, 1, 2]);
+    if rollouts > 0 && rng.random_bool(0.9) {
         for (index, worker) in config.workers.iter_mut().enumerate().skip(1) {
             worker.release = Some(FIRST_RELEASE);
             worker.limits.drain = Duration::from_millis(if index.is_multiple_of(2) { 25_000 } else { 3 });
