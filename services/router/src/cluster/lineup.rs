@@ -9,6 +9,7 @@ use baton_routing::{
 };
 
 use super::model::ServedModel;
+use super::version::ModelVersion;
 use super::worker_set::{SetMember, WorkerSet};
 
 pub struct Lineup {
@@ -53,12 +54,19 @@ impl Lineup {
         self.live_for(None)
     }
 
-    /// A version that lacks the adapter counts as having no worker.
+    /// A version that lacks the adapter counts as having no worker. So does one whose workers started after an update that
+    /// others have taken, or its requests would wait for them.
     fn live_for(&self, adapter: Option<&str>) -> Vec<LiveVersion<'_>> {
+        let accepting = self.versions.iter().filter(|model| model.version.accepting > 0);
+        let latest = accepting.map(|model| model.version.weights.epoch).max().unwrap_or(0);
+        let counts = |version: &ModelVersion| {
+            let is_overtaken = version.is_behind && version.weights.epoch < latest;
+            !is_overtaken && adapter.is_none_or(|name| version.adapter(name).is_some())
+        };
         let live = self.versions.iter().map(|ServedModel { version, .. }| LiveVersion {
             id: &version.id,
             name: &version.name,
-            accepting: if adapter.is_none_or(|name| version.adapter(name).is_some()) { version.accepting } else { 0 },
+            accepting: if counts(version) { version.accepting } else { 0 },
             is_paused: version.is_paused,
             is_full: false,
         });

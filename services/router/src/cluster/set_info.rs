@@ -41,7 +41,9 @@ impl WorkerSetInfo {
 
     /// Whether a worker's new load calls for a new info.
     pub fn is_changed_by(old: &Load, new: &Load) -> bool {
-        let state = |load: &Load| (load.role, load.draining, load.cordoned, load.pause.is_some());
+        let state = |load: &Load| {
+            (load.role, load.draining, load.cordoned, load.pause.is_some(), load.training.behind.is_some())
+        };
         // The core may have filled in a digest that a worker leaves empty.
         let has_other_weights = !new.weights.digest.is_empty() && old.weights != new.weights;
         state(old) != state(new) || has_other_weights || old.adapters != new.adapters

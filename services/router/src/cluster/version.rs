@@ -20,6 +20,8 @@ pub struct ModelVersion {
     pub accepting: usize,
     /// All of those workers are paused.
     pub is_paused: bool,
+    /// All of them have yet to do what a trainer has asked.
+    pub is_behind: bool,
     pub max_length: u32,
     /// They are in the order of their names.
     pub adapters: Vec<Adapter>,
@@ -58,6 +60,7 @@ impl ModelVersion {
             settings: speaker.settings.clone(),
             accepting: accepting().count(),
             is_paused: accepting().all(|(_, load)| load.pause.is_some()),
+            is_behind: accepting().all(|(_, load)| load.training.behind.is_some()),
             max_length: largest.info.max_length(),
             adapters: served_adapters(workers, registry),
         })

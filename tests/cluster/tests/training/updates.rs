@@ -12,6 +12,7 @@ use tempfile::TempDir;
 use super::{STEPS, TrainingRun, UPDATE, ask, assert_refused, assert_serves, call, fresh, spans, update};
 use crate::images;
 
+const ROLLOUT: &str = "/v1/cluster/rollout";
 const WEIGHTS: &str = "model.safetensors";
 const FIRST_NAME: &str = "--weight-version=step-0";
 
@@ -133,6 +134,35 @@ async fn a_late_worker_serves_only_the_current_weights() {
     let forgotten = router.request(Method::DELETE, "/v1/cluster/update").send().await.unwrap();
     assert_eq!(forgotten.status(), 200);
     assert_serves(router, 0).await;
+    cluster.finish().await;
+}
+
+#[tokio::test]
+async fn an_update_heeds_the_rollout_and_a_stuck_worker_draws_no_requests() {
+    let run = TrainingRun::new();
+    let (cluster, folder) = (Cluster::start(&run.model(0), &[]).await, run.flag());
+    let (router, flags) = (&cluster.router, [folder.as_str(), FIRST_NAME]);
+    let _first = cluster.worker("both", &flags).await;
+    let take = async |step: serde_json::Value| router.post(ROLLOUT, &step).await.ok();
+    take(json!({"step": "hold"})).await;
+    assert_refused(&update(router, 1).await, "a hold or a canary");
+    take(json!({"step": "reset"})).await;
+    update(router, 1).await.ok();
+
+    fs::remove_dir_all(run.folder(STEPS[1])).unwrap();
+    let late = Worker::spawn(Host::LOOPBACK, &cluster.etcd.url, &cluster.model, "both", &flags);
+    let is_stuck = async || router.view(&late).await["reason"].as_str().is_some_and(|it| it.contains("cannot read"));
+    late.until("to say that it lacks the weights", is_stuck).await;
+    let rollouts = router.get(ROLLOUT).await.ok();
+    let versions = rollouts["rollouts"][0]["versions"].as_array().unwrap();
+    let percent = |name: &str| versions.iter().find(|version| version["name"] == name).unwrap()["percent"].as_f64();
+    assert_eq!([percent(STEPS[0]), percent(STEPS[1])], [Some(0.0), Some(100.0)]);
+
+    take(json!({"step": "rollback", "version": STEPS[0]})).await;
+    assert_refused(&update(router, 0).await, "were rolled back");
+    assert_serves(router, 1).await;
+    update(router, 2).await.ok();
+    assert_serves(router, 2).await;
     cluster.finish().await;
 }
 

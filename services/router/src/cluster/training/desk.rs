@@ -15,6 +15,7 @@ use super::metrics::TrainingMetrics;
 use super::records::TrainingRecords;
 use super::update::{UpdateOutcome, UpdateRequest, update};
 use crate::cluster::catalog::Catalog;
+use crate::cluster::link::promptly;
 use crate::cluster::metrics::RouterMetrics;
 use crate::cluster::worker_sets::WorkerSets;
 
@@ -130,7 +131,7 @@ impl TrainedModel {
         }
         self.with_lock(|this, lock| async move {
             let (desk, model, has_weights) = (&this.desk, &this.name, request.path.is_some());
-            let mut result = update(&desk.records, model, &lock, request).await;
+            let mut result = update(&desk.records, &desk.sets.releases, model, &lock, request).await;
             lock.release().await;
             if has_weights {
                 desk.metrics.count_update(model, &result);
@@ -163,7 +164,8 @@ impl TrainedModel {
 
     /// Workers keep the weights that they have, and later ones those that they start with.
     pub async fn forget_update(&self) -> Result<(), Refusal> {
-        self.desk.records.loaded().await;
+        let unknown = |_| Refusal::Unavailable("etcd has not yet said which weights are current".into());
+        promptly(self.desk.records.loaded()).await.map_err(unknown)?;
         self.suspension().await?;
         self.desk.records.enter_update(&self.name, WeightsUpdate::default());
         tracing::info!(model = self.name, "the last update of the weights is forgotten");

@@ -7,13 +7,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use baton_protocol::{AdminReply, AwaitedPart, PauseMode, TrainingCall, WeightsUpdate};
-use baton_routing::Refusal;
+use baton_routing::{Refusal, Release, Standing};
 use futures::future::join_all;
 
 use super::calls::{WorkerReply, ask, ask_all, sync_all};
 use super::lock::UpdateLock;
 use super::records::TrainingRecords;
 use super::spread::spread;
+use crate::cluster::model_settings::version_id;
+use crate::cluster::releases::Releases;
 use crate::cluster::worker_set::SetMember;
 
 /// The most digests in each list of a record. The latest are kept.
@@ -41,6 +43,7 @@ pub struct UpdateOutcome {
 
 pub async fn update(
     records: &TrainingRecords,
+    releases: &Releases,
     model: &str,
     lock: &UpdateLock,
     request: UpdateRequest,
@@ -57,6 +60,9 @@ pub async fn update(
     let earlier = update.digest.clone();
     if let Some(path) = &request.path {
         update.digest = prepare(&members, holder, path, &mut outcome.warnings).await?;
+        if update.digest != earlier {
+            check_standing(&releases.get(model).0, &members, &update.digest)?;
+        }
         update.path.clone_from(path);
         followers.iter().for_each(|(_, reply)| remember(&mut update.origins, &reply.training.origin));
     }
@@ -117,6 +123,19 @@ async fn prepare(
     }
     warnings.extend(prepared.warnings.iter().cloned());
     Ok(prepared.prepared.clone())
+}
+
+/// An update makes a new version, which the model's rollout may deny any requests.
+fn check_standing(release: &Release, members: &[SetMember], digest: &str) -> Result<(), Refusal> {
+    for member in members {
+        let cause = match release.standing(&version_id(digest, &member.worker.settings.key)) {
+            Standing::RolledBack => "these weights were rolled back, so they would get no requests",
+            Standing::Held => "the model has a hold or a canary, so new weights would be held back",
+            _ => continue,
+        };
+        return Err(Refusal::Invalid { field: None, message: format!("{cause}; `baton rollout reset` ends that") });
+    }
+    Ok(())
 }
 
 async fn commit(
