@@ -67,7 +67,13 @@ def test_vllms_routes(trained: Server) -> None:
     [
         ("/pause_generation", {"mode": "keep"}, "mode"),
         ("/pause?mode=retract", {}, "mode"),
+        ("/pause", {"mode": "retract"}, "mode"),
+        ("/pause_generation?mode=keep", {}, "mode"),
+        ("/pause?model=one", {"model": "another"}, "model"),
         ("/sleep?level=3", {}, "level"),
+        ("/sleep", {"level": 3}, "level"),
+        ("/wake_up", {"tags": ["optimizer"]}, "tags"),
+        ("/release_memory_occupation?tags=optimizer", {}, "tags"),
         ("/release_memory_occupation", {"tags": ["optimizer"]}, "tags"),
         ("/update_weights_from_disk", {"model_path": "step-100", "load_format": "pt"}, "load_format"),
         ("/update_weights_from_disk", {"model_path": "step-100", "weight_version": "a\nb"}, "weight_version"),
@@ -86,6 +92,7 @@ def test_other_ways_to_send_weights_are_refused_by_name(trained: Server) -> None
     for path in ("/update_weights_from_distributed", "/update_weights_from_tensor", "/init_weight_transfer_engine"):
         assert "/update_weights_from_disk" in trained.refusal(path)["message"]
     assert trained.refusal("/pause?model=absent", 404)["param"] == "model"
+    assert trained.http.post("/pause", json={"model": "absent"}).status_code == 404
 
 
 def test_grpc_has_the_same_calls(trained: Server, admin_type: Any, pb: ModuleType) -> None:

@@ -1,5 +1,6 @@
 //! What all of a trainer's routes read: a query, a body that may be empty, and the model that either names.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use axum::extract::{FromRequest, Query, Request};
@@ -8,6 +9,7 @@ use baton_dialects::{HttpError, HttpResult, RequestBody, read_fields};
 use baton_protocol::MemoryParts;
 use baton_request::{ApiError, ErrorKind};
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use crate::cluster::TrainedModel;
 use crate::state::RouterState;
@@ -43,6 +45,22 @@ impl TrainerCall {
         }
     }
 
+    /// For a route whose options belong in the query. One that only the body has counts too, since ignoring it could abort
+    /// requests that the caller meant to keep.
+    pub async fn with_fields_as_parameters(mut self) -> Result<Self, ApiError> {
+        for (name, value) in self.fields::<BTreeMap<String, Value>>().await? {
+            let values = match value {
+                _ if name != "model" && self.parameter(&name).is_some() => continue,
+                Value::Null => continue,
+                Value::Array(values) => values,
+                value => vec![value],
+            };
+            let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+            self.query.extend(values.iter().map(|value| (name.clone(), text(value))));
+        }
+        Ok(self)
+    }
+
     pub fn parameters<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
         self.query.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.as_str())
     }
@@ -63,12 +81,11 @@ impl TrainerCall {
 
     /// `field` is the body's `model`.
     pub fn model(&self, field: Option<&str>) -> Result<TrainedModel, ApiError> {
-        match (self.parameter("model"), field) {
-            (Some(query), Some(field)) if query != field => {
-                Err(ApiError::invalid("model", "the query and the body name different models"))
-            }
-            (query, field) => self.state.cluster.training(query.or(field)).map_err(ApiError::of_model),
+        let name = field.or(self.parameter("model"));
+        if self.parameters("model").any(|other| Some(other) != name) {
+            return Err(ApiError::invalid("model", "the call names several models"));
         }
+        self.state.cluster.training(name).map_err(ApiError::of_model)
     }
 }
 

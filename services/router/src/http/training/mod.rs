@@ -48,6 +48,7 @@ pub fn routes(state: &Arc<RouterState>) -> impl Iterator<Item = HttpRoute> {
 }
 
 async fn forget_update(call: TrainerCall) -> HttpResult<Json<Forgotten>> {
+    let call = call.with_fields_as_parameters().await?;
     call.model(None)?.forget_update().await?;
     Ok(Json(Forgotten { forgotten: true }))
 }

@@ -81,8 +81,8 @@ struct MemoryOccupation {
 }
 
 impl MemoryOccupation {
-    fn parts(&self) -> Result<MemoryParts, ApiError> {
-        memory_parts(self.tags.iter().flatten().map(String::as_str))
+    fn parts(&self, call: &TrainerCall) -> Result<MemoryParts, ApiError> {
+        memory_parts(self.tags.iter().flatten().map(String::as_str).chain(call.parameters("tags")))
     }
 }
 
@@ -115,7 +115,7 @@ pub fn routes(state: &Arc<RouterState>) -> [HttpRoute; 6] {
 
 async fn pause(mut call: TrainerCall) -> HttpResult<Json<GenerationStatus>> {
     let PauseGeneration { mode, model } = call.fields().await?;
-    let mode = match mode.as_deref() {
+    let mode = match mode.as_deref().or(call.parameter("mode")) {
         None | Some("abort") => PauseMode::Abort,
         Some("retract") => PauseMode::Retract,
         Some("in_place") => PauseMode::Keep,
@@ -171,12 +171,12 @@ async fn change_version(mut call: TrainerCall) -> Response {
 
 async fn release_memory(mut call: TrainerCall) -> HttpResult<Json<()>> {
     let fields: MemoryOccupation = call.fields().await?;
-    Ok(Json(call.model(fields.model.as_deref())?.release_memory(fields.parts()?, None).await?))
+    Ok(Json(call.model(fields.model.as_deref())?.release_memory(fields.parts(&call)?, None).await?))
 }
 
 async fn resume_memory(mut call: TrainerCall) -> HttpResult<Json<()>> {
     let fields: MemoryOccupation = call.fields().await?;
-    Ok(Json(call.model(fields.model.as_deref())?.resume_memory(fields.parts()?).await?))
+    Ok(Json(call.model(fields.model.as_deref())?.resume_memory(fields.parts(&call)?).await?))
 }
 
 fn with_warnings(message: String, outcome: &UpdateOutcome) -> String {

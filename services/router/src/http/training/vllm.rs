@@ -116,6 +116,7 @@ fn mode(call: &TrainerCall) -> Result<PauseMode, ApiError> {
 }
 
 async fn pause(call: TrainerCall) -> HttpResult<Json<CallStatus>> {
+    let call = call.with_fields_as_parameters().await?;
     let mode = if call.flag("wait_for_inflight_requests", false)? { PauseMode::Wait } else { mode(&call)? };
     let (model, clears_cache) = (call.model(None)?, call.flag("clear_cache", true)?);
     model.pause(mode).await?;
@@ -126,6 +127,7 @@ async fn pause(call: TrainerCall) -> HttpResult<Json<CallStatus>> {
 }
 
 async fn resume(call: TrainerCall) -> HttpResult<Json<CallStatus>> {
+    let call = call.with_fields_as_parameters().await?;
     call.model(None)?.resume().await?;
     Ok(Json(CallStatus { status: "resumed", warnings: Vec::new() }))
 }
@@ -145,6 +147,7 @@ async fn weight_info(call: TrainerCall) -> HttpResult<Json<WeightInfo>> {
 }
 
 async fn reset_prefix_cache(call: TrainerCall) -> HttpResult<Json<CacheReset>> {
+    let call = call.with_fields_as_parameters().await?;
     let model = call.model(None)?;
     if call.flag("reset_running_requests", false)? {
         model.retract_requests().await?;
@@ -161,6 +164,7 @@ async fn flush(call: &TrainerCall, model: &TrainedModel) -> HttpResult<()> {
 }
 
 async fn sleep(call: TrainerCall) -> HttpResult<()> {
+    let call = call.with_fields_as_parameters().await?;
     let parts = match call.parameter("level") {
         Some("0") => MemoryParts::NONE,
         None | Some("1" | "2") => MemoryParts::ALL,
@@ -170,6 +174,7 @@ async fn sleep(call: TrainerCall) -> HttpResult<()> {
 }
 
 async fn wake_up(call: TrainerCall) -> HttpResult<()> {
+    let call = call.with_fields_as_parameters().await?;
     let parts = memory_parts(call.parameters("tags"))?;
     Ok(call.model(None)?.resume_memory(parts).await?)
 }
