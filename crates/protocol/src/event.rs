@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::output::Logprobs;
-use crate::weights::Weights;
+use crate::weights::ServedWeights;
 
 /// An assignment gives any `PromptOutputs`, one `Prefilled`, its tokens, and `Ended`, which may also come early.
 #[derive(Clone, Debug, PartialEq)]
@@ -16,7 +16,7 @@ pub enum Event {
     Prefilled(Box<Prefilled>),
     Token(Token),
     /// Its later tokens come from these weights, which have another digest or label than its router knows of.
-    Weights(Arc<Weights>),
+    Weights(Arc<ServedWeights>),
     /// Another router or a pause was asked to abort this request, so its own router must end it.
     Aborted,
     Ended(Outcome, DraftStats),

@@ -47,5 +47,5 @@ pub use training::{
     AwaitedPart, MemoryParts, Sleep, Suspension, TrainingCall, TrainingLoad, TrainingRecord, TrainingReply,
     UPDATE_LOCK_LIFE, WeightsUpdate, check_weights_label,
 };
-pub use weights::{Pause, PauseMode, Weights};
+pub use weights::{Pause, PauseMode, ServedWeights};
 pub use worker::{Capabilities, Mismatch, Pairing, ProtocolRange, WorkerInfo};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::job::Job;
 use crate::tenant::Tenant;
-use crate::weights::Weights;
+use crate::weights::ServedWeights;
 
 /// The router chooses it, and never reuses it on one connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -39,7 +39,7 @@ pub struct Assignment {
     /// The router understands [`Event::PromptOutputs`](crate::Event::PromptOutputs), which older releases do not.
     pub takes_prompt_outputs: bool,
     /// A worker with another digest gives the job back. Routers of earlier releases name no weights.
-    pub weights: Option<Arc<Weights>>,
+    pub weights: Option<Arc<ServedWeights>>,
     /// The client has part of the answer, which perhaps no other worker could go on with.
     pub is_resumed: bool,
     /// The W3C trace context.

@@ -8,7 +8,7 @@ use crate::job::Adapter;
 use crate::order::AssignmentId;
 use crate::tenant::TenantLoad;
 use crate::training::TrainingLoad;
-use crate::weights::{Pause, Weights};
+use crate::weights::{Pause, ServedWeights};
 
 /// An empty report is a heartbeat. A healthy worker sends at least two a second, so silence means that it is stuck.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -69,7 +69,7 @@ pub struct Load {
     pub adapter_epoch: u64,
     /// The tenants with the most jobs here, 64 at most.
     pub tenants: Vec<TenantLoad>,
-    pub weights: Weights,
+    pub weights: ServedWeights,
     /// `None` while the worker runs.
     pub pause: Option<Pause>,
     pub training: TrainingLoad,

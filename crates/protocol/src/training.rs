@@ -43,7 +43,7 @@ pub struct WeightsUpdate {
     pub path: String,
     /// Workers that started from one of these digests take the update. Others belong to another release.
     pub origins: Vec<String>,
-    /// As in [`Weights`](crate::Weights).
+    /// As in [`ServedWeights`](crate::ServedWeights).
     pub continues: Vec<String>,
 }
 

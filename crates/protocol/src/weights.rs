@@ -2,7 +2,7 @@
 
 /// A worker's weights can change while it lives, so it reports them in its [`Load`](crate::Load).
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Weights {
+pub struct ServedWeights {
     /// The checkpoint's fingerprint. Workers of earlier releases leave it empty, and give it only in their pairing.
     pub digest: String,
     /// What an operator or a trainer calls these weights. It may be empty.
@@ -13,7 +13,7 @@ pub struct Weights {
     pub continues: Vec<String>,
 }
 
-impl Weights {
+impl ServedWeights {
     /// Whether replies would name the two alike.
     pub fn is_named_like(&self, other: &Self) -> bool {
         self.digest == other.digest && self.label == other.label

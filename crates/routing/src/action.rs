@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_protocol::{AssignmentId, Order, Token, Weights};
+use baton_protocol::{AssignmentId, Order, ServedWeights, Token};
 
 use crate::balance::RoleChange;
 use crate::client::PromptResult;
@@ -27,7 +27,7 @@ pub enum RouterAction {
         gap: Option<Duration>,
     },
     /// The job's next tokens come from other weights, or from the same under another label.
-    Weights(JobId, Arc<Weights>),
+    Weights(JobId, Arc<ServedWeights>),
     /// An attempt was given up for another. The client sees only a pause, so this is for logs and metrics.
     Failover {
         job: JobId,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_protocol::{Logprobs, Token, Weights};
+use baton_protocol::{Logprobs, ServedWeights, Token};
 
 /// A job gives one `Prompt`, then tokens, then `Done`. `Failed`, or `Done` after an abort, may come at any point.
 #[derive(Debug)]
@@ -11,7 +11,7 @@ pub enum JobEvent {
     Prompt(Box<PromptResult>),
     Token(Token),
     /// The next tokens come from other weights, or from the same under another label.
-    Weights(Arc<Weights>),
+    Weights(Arc<ServedWeights>),
     Done(Box<JobSummary>),
     Failed(Refusal),
 }
@@ -20,7 +20,7 @@ pub enum JobEvent {
 #[derive(Debug, Default, PartialEq)]
 pub struct PromptResult {
     /// These computed the prompt, and give the tokens up to the first [`JobEvent::Weights`].
-    pub weights: Arc<Weights>,
+    pub weights: Arc<ServedWeights>,
     /// Prompt tokens that no worker computed for this job.
     pub cached_tokens: u32,
     /// The scores run from position `max(1, prompt_logprobs_from)` to the end of the prompt.
@@ -91,7 +91,7 @@ impl Refusal {
         Self::Unavailable("no worker is available".into())
     }
 
-    pub(crate) fn weights_gone(weights: &Weights) -> Self {
+    pub(crate) fn weights_gone(weights: &ServedWeights) -> Self {
         let name = if weights.label.is_empty() { format!("{:.12}", weights.digest) } else { weights.label.clone() };
         Self::Unavailable(format!("the weights that began this answer ({name}) are no longer served"))
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_protocol::Weights;
+use baton_protocol::ServedWeights;
 
 use crate::client::{JobSummary, Refusal};
 
@@ -68,7 +68,7 @@ pub struct JobRecord {
     pub prefill_worker: String,
     pub decode_worker: String,
     /// The weights of its last token, or without one those of its last attempt.
-    pub weights: Option<Arc<Weights>>,
+    pub weights: Option<Arc<ServedWeights>>,
     /// Only the first few are listed. The summary counts them all.
     pub failovers: Vec<Failover>,
     pub total: Duration,

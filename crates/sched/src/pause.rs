@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use baton_protocol::{Assignment, Pause, PauseMode, Weights};
+use baton_protocol::{Assignment, Pause, PauseMode, ServedWeights};
 
 use crate::job::JobState;
 use crate::planted::WorkerBug;
@@ -24,11 +24,11 @@ pub enum Dismissal {
 pub struct PauseState {
     mode: Option<PauseMode>,
     /// While the digest is empty, the worker takes jobs for any weights.
-    weights: Arc<Weights>,
+    weights: Arc<ServedWeights>,
 }
 
 impl PauseState {
-    pub fn weights(&self) -> &Arc<Weights> {
+    pub fn weights(&self) -> &Arc<ServedWeights> {
         &self.weights
     }
 
@@ -50,7 +50,7 @@ impl PauseState {
     }
 
     /// Gives the weights that it had.
-    pub fn replace_weights(&mut self, weights: Weights) -> Arc<Weights> {
+    pub fn replace_weights(&mut self, weights: ServedWeights) -> Arc<ServedWeights> {
         std::mem::replace(&mut self.weights, Arc::new(weights))
     }
 

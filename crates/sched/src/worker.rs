@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use baton_kv::PagePool;
 use baton_protocol::{
-    DraftStats, Event, Load, Outcome, Pause, PauseMode, Report, Role, RowOutput, SamplingParams, Step, StepCost,
-    Weights,
+    DraftStats, Event, Load, Outcome, Pause, PauseMode, Report, Role, RowOutput, SamplingParams, ServedWeights, Step,
+    StepCost,
 };
 
 use crate::action::{Offer, Wanted, WorkerAction};
@@ -419,13 +419,13 @@ impl WorkerCore {
         self.pause().is_some_and(|pause| pause.is_quiet)
     }
 
-    pub fn weights(&self) -> &Weights {
+    pub fn weights(&self) -> &ServedWeights {
         self.pause.weights()
     }
 
     /// The engine runs these weights from the next step on. Their digest may change only before the first job, or while
     /// the worker is quiet.
-    pub fn set_weights(&mut self, weights: Weights) {
+    pub fn set_weights(&mut self, weights: ServedWeights) {
         let earlier = self.pause.replace_weights(weights);
         let weights = self.pause.weights().clone();
         if weights.digest != earlier.digest {

@@ -2,7 +2,7 @@
 
 use std::hash::BuildHasher;
 
-use baton_protocol::{Adapter, Job, Logprobs, OutputSpec, Pick, RowOutput, Sample, Weights};
+use baton_protocol::{Adapter, Job, Logprobs, OutputSpec, Pick, RowOutput, Sample, ServedWeights};
 use rustc_hash::FxBuildHasher;
 
 /// One `u64` is a mask over all tokens.
@@ -24,11 +24,11 @@ pub fn adapter(number: u8) -> Adapter {
 }
 
 /// The number must be below 32.
-pub(crate) fn weights(number: u8) -> Weights {
-    Weights { digest: number.to_string(), ..Weights::default() }
+pub(crate) fn weights(number: u8) -> ServedWeights {
+    ServedWeights { digest: number.to_string(), ..ServedWeights::default() }
 }
 
-pub fn weights_number(weights: &Weights) -> u8 {
+pub fn weights_number(weights: &ServedWeights) -> u8 {
     weights.digest.parse().expect("the digest of toy weights is their number")
 }
 

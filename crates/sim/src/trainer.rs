@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use baton_protocol::{PauseMode, Weights};
+use baton_protocol::{PauseMode, ServedWeights};
 
 use crate::config::{PausePurpose, TrainerRound};
 use crate::model;
@@ -18,7 +18,7 @@ pub const TRAINER_POLL: Duration = Duration::from_millis(5);
 pub struct TrainerWish {
     pub pause: Option<PauseMode>,
     /// Workers of another release keep their own.
-    pub weights: Weights,
+    pub weights: ServedWeights,
     pub releases_pages: bool,
 }
 
@@ -87,7 +87,8 @@ impl SimTrainer {
 
     fn update(&mut self, mode: PauseMode) {
         let old = model::weights_number(&self.wish.weights);
-        let Weights { digest, mut continues, .. } = std::mem::replace(&mut self.wish.weights, model::weights(old + 1));
+        let ServedWeights { digest, mut continues, .. } =
+            std::mem::replace(&mut self.wish.weights, model::weights(old + 1));
         if matches!(mode, PauseMode::Retract | PauseMode::Keep) {
             continues.push(digest);
             self.wish.weights.continues = continues;

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_kv::{PageName, PagePool};
-use baton_protocol::{Chunk, Load, ModelInfo, Order, Outcome, Pairing, PauseMode, Route, Step, Weights, WorkerInfo};
+use baton_protocol::{
+    Chunk, Load, ModelInfo, Order, Outcome, Pairing, PauseMode, Route, ServedWeights, Step, WorkerInfo,
+};
 use baton_sched::{
     Address, ConnectionId, JobSpec, MaskBatch, MaskRequest, Transferred, Wanted, WorkerAction, WorkerCore, WorkerInput,
     WorkerJobId, WorkerModel,
@@ -195,7 +197,7 @@ impl SimWorker {
         }
     }
 
-    fn set_weights(&mut self, weights: Weights) {
+    fn set_weights(&mut self, weights: ServedWeights) {
         self.engine.weights = model::weights_number(&weights);
         self.core.set_weights(weights);
     }

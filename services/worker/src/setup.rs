@@ -10,7 +10,7 @@ use baton_engine::{
     Checkpoint, Device, DrafterSource, Engine, EngineInfo, EngineOptions, Generation, KvCapacity, SelfTest, Shard,
 };
 use baton_kv::{BlockTable, PageId, PagePool, PageSlice, WholePages};
-use baton_protocol::{Chunk, OutputSpec, Pick, Sample, Step, StepCost, Weights};
+use baton_protocol::{Chunk, OutputSpec, Pick, Sample, ServedWeights, Step, StepCost};
 use baton_sched::{WholeImages, WorkerCore, WorkerLimits, WorkerModel};
 use baton_store::{GroupedLayers, HostTier, Store};
 use baton_text::{ChatTemplate, Formats, GrammarEngine, TextFiles, Tokenizer};
@@ -84,7 +84,7 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     let pool = PagePool::new(info.pages);
     let mut core = WorkerCore::new(limits, pool, args.role, measure(engine.as_mut())?);
     let label = flags.weight_version.clone().unwrap_or_default();
-    core.set_weights(Weights { digest: info.weights.clone(), label, ..Weights::default() });
+    core.set_weights(ServedWeights { digest: info.weights.clone(), label, ..ServedWeights::default() });
     if let Some(memory) = engine.memory() {
         memory.require_leases(core.pool());
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_protocol::{AssignmentId, Order, Prefilled, PromptOutputs, Token, Weights};
+use baton_protocol::{AssignmentId, Order, Prefilled, PromptOutputs, ServedWeights, Token};
 
 use super::environment::JobEnvironment;
 use crate::ids::WorkerId;
@@ -92,7 +92,7 @@ pub struct Attempt {
     /// The arithmetic of the main assignment's worker.
     pub arithmetic: usize,
     /// The weights of the main assignment's next token.
-    pub weights: Arc<Weights>,
+    pub weights: Arc<ServedWeights>,
     /// The tokens that overtook the prompt's result. They are lost with the attempt if it fails first.
     pub held_tokens: Vec<Token>,
     /// The router has cancelled the main assignment in order to resume it elsewhere.

@@ -16,8 +16,8 @@ use std::time::Duration;
 
 use attempt::{Attempt, SentAssignment};
 use baton_protocol::{
-    Adapter, Assignment, AssignmentId, Event, Job, Order, Outcome, Peer, PrefixSource, Room, Route, Tenant, Token,
-    Weights,
+    Adapter, Assignment, AssignmentId, Event, Job, Order, Outcome, Peer, PrefixSource, Room, Route, ServedWeights,
+    Tenant, Token,
 };
 use choices::Choices;
 pub(crate) use environment::JobEnvironment;
@@ -330,7 +330,7 @@ impl RoutedJob {
     fn weights_changed(
         &mut self,
         from: AssignmentId,
-        weights: Arc<Weights>,
+        weights: Arc<ServedWeights>,
         env: &mut JobEnvironment,
         now: Duration,
     ) -> JobStatus {
@@ -534,7 +534,7 @@ impl RoutedJob {
     }
 
     /// What every worker of an attempt is told, whatever its route.
-    fn assignment(&self, placement: &Placement, weights: Arc<Weights>, now: Duration) -> Assignment {
+    fn assignment(&self, placement: &Placement, weights: Arc<ServedWeights>, now: Duration) -> Assignment {
         let choices = self.choices.unfinished().cloned().collect();
         let mut job = Job { choices, max_tokens: placement.max_tokens, ..self.job.clone() };
         if self.is_open {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_protocol::{DraftStats, Job, Prefilled, Tenant, Weights};
+use baton_protocol::{DraftStats, Job, Prefilled, ServedWeights, Tenant};
 
 use crate::client::{PromptResult, Refusal};
 use crate::record::{Ending, Failover, FailoverCause, JobRecord};
@@ -69,12 +69,12 @@ impl Recorder {
         decode_worker.clone_into(&mut self.record.decode_worker);
     }
 
-    pub fn weights(&self) -> Option<&Arc<Weights>> {
+    pub fn weights(&self) -> Option<&Arc<ServedWeights>> {
         self.record.weights.as_ref()
     }
 
     /// Notes the weights of the next token, and says whether the client would know them by another name than the last.
-    pub fn note_weights(&mut self, weights: &Arc<Weights>) -> bool {
+    pub fn note_weights(&mut self, weights: &Arc<ServedWeights>) -> bool {
         if self.weights().is_some_and(|last| Arc::ptr_eq(last, weights)) {
             return false;
         }

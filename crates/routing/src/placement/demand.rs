@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_protocol::{Adapter, TenantWeight, Weights};
+use baton_protocol::{Adapter, ServedWeights, TenantWeight};
 
 use crate::client::Refusal;
 use crate::ids::WorkerId;
@@ -20,7 +20,7 @@ pub struct VersionKey {
 
 impl VersionKey {
     /// Picks out every worker that has these weights.
-    pub fn of(weights: &Weights) -> Self {
+    pub fn of(weights: &ServedWeights) -> Self {
         Self { weights: weights.digest.as_str().into(), settings: None }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_protocol::Weights;
+use baton_protocol::ServedWeights;
 
 use super::demand::{AttemptHistory, Demand, VersionKey};
 use super::fleet::Fleet;
@@ -47,7 +47,7 @@ pub fn locate_weights(
     let fit = fleet.workers().iter().filter(|worker| {
         (holds(worker) || inherits(worker)) && worker.has_settings(wanted) && worker.is_equipped_for(demand)
     });
-    let version = |weights: &Weights| VersionKey { settings: wanted.settings, ..VersionKey::of(weights) };
+    let version = |weights: &ServedWeights| VersionKey { settings: wanted.settings, ..VersionKey::of(weights) };
     let serving = fit.clone().filter(|worker| worker.takes_jobs());
     if serving.clone().any(holds) {
         return Whereabouts::Serving(wanted.clone());
@@ -64,8 +64,8 @@ pub fn locate_weights(
 }
 
 /// The digest breaks a tie, so that routers agree in whatever order they met the workers.
-pub fn commonest_weights<'a>(workers: impl Iterator<Item = &'a WorkerState>) -> Option<&'a Arc<Weights>> {
-    let mut counts: Vec<(usize, &Arc<Weights>)> = Vec::new();
+pub fn commonest_weights<'a>(workers: impl Iterator<Item = &'a WorkerState>) -> Option<&'a Arc<ServedWeights>> {
+    let mut counts: Vec<(usize, &Arc<ServedWeights>)> = Vec::new();
     for weights in workers.map(WorkerState::weights) {
         match counts.iter_mut().find(|(_, known)| known.digest == weights.digest) {
             Some((count, _)) => *count += 1,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use baton_kv::CacheGroups;
 use baton_protocol::{
-    Adapter, CacheChanges, Capabilities, Load, PauseMode, Peer, Role, TenantId, TenantWeight, Weights, WorkerInfo,
+    Adapter, CacheChanges, Capabilities, Load, PauseMode, Peer, Role, ServedWeights, TenantId, TenantWeight, WorkerInfo,
 };
 use rustc_hash::FxHashSet;
 
@@ -93,7 +93,7 @@ pub struct WorkerState {
     cache: CacheIndex,
     load: Load,
     /// Those of `load`, always with a digest.
-    weights: Arc<Weights>,
+    weights: Arc<ServedWeights>,
     /// The digests that updates in place have replaced, oldest first.
     former_weights: VecDeque<String>,
     /// The adapters of `load`, for quick lookups.
@@ -113,7 +113,7 @@ impl WorkerState {
     pub(super) fn new(id: WorkerId, profile: WorkerProfile, groups: CacheGroups, pages: usize) -> Self {
         Self {
             id,
-            weights: Arc::new(Weights { digest: profile.weights.clone(), ..Weights::default() }),
+            weights: Arc::new(ServedWeights { digest: profile.weights.clone(), ..ServedWeights::default() }),
             former_weights: VecDeque::new(),
             profile,
             presence: Presence::Present,
@@ -157,7 +157,7 @@ impl WorkerState {
         self.load.draining || self.is_stopping
     }
 
-    pub fn weights(&self) -> &Arc<Weights> {
+    pub fn weights(&self) -> &Arc<ServedWeights> {
         &self.weights
     }
 
@@ -316,7 +316,7 @@ impl WorkerState {
         self.load = load;
     }
 
-    fn update_weights(&mut self, mut weights: Weights) {
+    fn update_weights(&mut self, mut weights: ServedWeights) {
         if weights.digest.is_empty() {
             weights.digest.clone_from(&self.profile.weights);
         }

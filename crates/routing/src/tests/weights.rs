@@ -2,15 +2,19 @@
 
 use std::sync::Arc;
 
-use baton_protocol::{Pause, PauseMode, Weights};
+use baton_protocol::{Pause, PauseMode, ServedWeights};
 
 use super::*;
 use crate::limits::PAUSE_WAIT;
 
 const PAIR: [Role; 2] = [Role::Prefill, Role::Decode];
 
-fn weights(digest: &str, continues: &[&str]) -> Weights {
-    Weights { digest: digest.into(), continues: continues.iter().map(|&it| it.into()).collect(), ..Weights::default() }
+fn weights(digest: &str, continues: &[&str]) -> ServedWeights {
+    ServedWeights {
+        digest: digest.into(),
+        continues: continues.iter().map(|&it| it.into()).collect(),
+        ..ServedWeights::default()
+    }
 }
 
 fn on(digest: &str) -> JobTerms {

@@ -3,16 +3,20 @@
 use std::sync::Arc;
 
 use baton_kv::PagePool;
-use baton_protocol::{Assignment, Event, Job, Outcome, PauseMode, Role, StepCost, Weights};
+use baton_protocol::{Assignment, Event, Job, Outcome, PauseMode, Role, ServedWeights, StepCost};
 
 use super::rig::*;
 use crate::*;
 
-fn weights(digest: &str, continues: &[&str]) -> Weights {
-    Weights { digest: digest.into(), continues: continues.iter().map(|&it| it.into()).collect(), ..Weights::default() }
+fn weights(digest: &str, continues: &[&str]) -> ServedWeights {
+    ServedWeights {
+        digest: digest.into(),
+        continues: continues.iter().map(|&it| it.into()).collect(),
+        ..ServedWeights::default()
+    }
 }
 
-fn meant_for(weights: Weights, job: Job) -> Assignment {
+fn meant_for(weights: ServedWeights, job: Job) -> Assignment {
     Assignment { weights: Some(Arc::new(weights)), ..local(job) }
 }
 
@@ -122,7 +126,7 @@ fn pages_are_named_by_the_current_weights_and_other_weights_are_refused() {
 
 #[test]
 fn a_new_label_needs_no_pause_and_reaches_jobs_that_were_on_their_way() {
-    let (mut core, renamed) = (busy_core(), Weights { label: "v2".into(), ..weights("a", &[]) });
+    let (mut core, renamed) = (busy_core(), ServedWeights { label: "v2".into(), ..weights("a", &[]) });
     core.set_weights(renamed.clone());
     start(&mut core, 4, meant_for(weights("a", &[]), job(150)));
     assert_eq!(events(&mut core), [1, 2, 3, 4].map(|id| (id, Event::Weights(Arc::new(renamed.clone())))));

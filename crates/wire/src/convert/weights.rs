@@ -1,16 +1,16 @@
 //! A worker's weights and its pause, from the worker to a router.
 
-use baton_protocol::{Pause, PauseMode, Weights};
+use baton_protocol::{Pause, PauseMode, ServedWeights};
 
 use crate::internal as proto;
 
-impl From<Weights> for proto::Weights {
-    fn from(Weights { digest, label, epoch, continues }: Weights) -> Self {
+impl From<ServedWeights> for proto::Weights {
+    fn from(ServedWeights { digest, label, epoch, continues }: ServedWeights) -> Self {
         Self { digest, label, epoch, continues }
     }
 }
 
-impl From<proto::Weights> for Weights {
+impl From<proto::Weights> for ServedWeights {
     fn from(proto::Weights { digest, label, epoch, continues }: proto::Weights) -> Self {
         Self { digest, label, epoch, continues }
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use baton_protocol::{Logprobs, Token, Weights};
+use baton_protocol::{Logprobs, ServedWeights, Token};
 use baton_request::{Charge, QuotaReservation, SubmitOptions};
 use baton_routing::{Ending, JobEvent, JobRecord, PromptResult, Refusal, RoutedJob};
 use parking_lot::{Mutex, MutexGuard};
@@ -68,7 +68,7 @@ impl Mailbox {
     }
 
     /// A token follows at once, which wakes the reader.
-    pub fn post_weights(&self, weights: Arc<Weights>) {
+    pub fn post_weights(&self, weights: Arc<ServedWeights>) {
         self.state.lock().events.push_back(JobEvent::Weights(weights));
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
-use baton_protocol::{Job, Peer, Weights};
+use baton_protocol::{Job, Peer, ServedWeights};
 use baton_request::SubmitOptions;
 use baton_routing::{Ending, HandoffHalf, JobEvent, JobId, JobTerms, Refusal, RoutedJob};
 use baton_wire::{continue_trace, traceparent, tracing_enabled};
@@ -109,7 +109,7 @@ impl SubmittedJob {
         std::mem::take(&mut self.is_version_new).then(|| self.version.clone())
     }
 
-    fn note_weights(&mut self, weights: &Weights) {
+    fn note_weights(&mut self, weights: &ServedWeights) {
         let name = self.model.version.name_on(weights);
         self.is_version_new |= name != self.version;
         self.version = name;

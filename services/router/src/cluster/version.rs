@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_protocol::{Adapter, AdapterRegistry, Load, Role, Weights};
+use baton_protocol::{Adapter, AdapterRegistry, Load, Role, ServedWeights};
 use baton_routing::VersionKey;
 
 use super::model_settings::{ModelSettings, SettingsKey, version_id};
@@ -14,7 +14,7 @@ pub struct ModelVersion {
     pub id: String,
     /// This is its label, or else its id.
     pub name: Arc<str>,
-    pub weights: Weights,
+    pub weights: ServedWeights,
     pub settings: Arc<ModelSettings>,
     /// This counts its workers that are not draining.
     pub accepting: usize,
@@ -27,7 +27,7 @@ pub struct ModelVersion {
     pub adapters: Vec<Adapter>,
 }
 
-fn version_name(weights: &Weights, settings: &SettingsKey) -> Arc<str> {
+fn version_name(weights: &ServedWeights, settings: &SettingsKey) -> Arc<str> {
     if weights.label.is_empty() { version_id(&weights.digest, settings).into() } else { weights.label.as_str().into() }
 }
 
@@ -52,7 +52,7 @@ impl ModelVersion {
         let (largest, _) = workers
             .iter()
             .max_by_key(|(worker, load)| (!load.draining, load.role != Role::Prefill, worker.info.max_length()))?;
-        let weights = Weights { digest: speaker.digest(load).to_owned(), ..load.weights.clone() };
+        let weights = ServedWeights { digest: speaker.digest(load).to_owned(), ..load.weights.clone() };
         Some(Self {
             id: speaker.version_id(load),
             name: version_name(&weights, &speaker.settings.key),
@@ -80,7 +80,7 @@ impl ModelVersion {
     }
 
     /// Names the version of a job that was prepared for this one, and has run on `weights`.
-    pub fn name_on(&self, weights: &Weights) -> Arc<str> {
+    pub fn name_on(&self, weights: &ServedWeights) -> Arc<str> {
         let is_unchanged = weights.digest == self.weights.digest && weights.epoch <= self.weights.epoch;
         if is_unchanged { self.name.clone() } else { version_name(weights, &self.settings.key) }
     }

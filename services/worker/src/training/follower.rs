@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use baton_engine::Engine;
 use baton_protocol::{
-    AwaitedPart, Load, MemoryParts, PauseMode, TrainingCall, TrainingLoad, TrainingRecord, TrainingReply,
-    UPDATE_LOCK_LIFE, Weights, WeightsUpdate,
+    AwaitedPart, Load, MemoryParts, PauseMode, ServedWeights, TrainingCall, TrainingLoad, TrainingRecord,
+    TrainingReply, UPDATE_LOCK_LIFE, WeightsUpdate,
 };
 use baton_sched::WorkerCore;
 use baton_wire::internal::AdminReply;
@@ -325,7 +325,7 @@ fn is_quiet(core: &WorkerCore) -> bool {
     core.pause().is_some_and(|pause| pause.is_quiet)
 }
 
-fn weights_of(update: &WeightsUpdate) -> Weights {
+fn weights_of(update: &WeightsUpdate) -> ServedWeights {
     let WeightsUpdate { epoch, digest, label, continues, .. } = update.clone();
-    Weights { digest, label, epoch, continues }
+    ServedWeights { digest, label, epoch, continues }
 }
