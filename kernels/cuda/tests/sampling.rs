@@ -18,12 +18,18 @@ fn outputs(mut rig: Rig, logits: &[f32], vocabulary: usize, reads: &[OutputSpec]
 }
 
 /// Splits an output into what must be equal and what must be near.
-fn split(output: &RowOutput) -> (Vec<u32>, Vec<f32>) {
+fn split(output: &RowOutput, read: &OutputSpec) -> (Vec<u32>, Vec<f32>) {
     let (mut exact, mut near) = (vec![output.token], vec![1.0]);
     near.extend(output.entropy.iter().chain(output.hidden.iter().flatten()));
     if let Some(logprobs) = &output.logprobs {
-        exact.extend(logprobs.top.iter().map(|top| top.0).chain([logprobs.rank]));
-        near.extend(logprobs.top.iter().map(|top| top.1).chain([logprobs.logprob]).chain(logprobs.ids.clone()));
+        let mut listed = logprobs.top.clone();
+        assert!(listed.is_sorted_by(|a, b| a.1 >= b.1), "{read:?}");
+        // Penalties can bring two logits so close that they round to one logprob, and then either may be first.
+        if read.scaled_by().is_some() {
+            listed.sort_by_key(|top| top.0);
+        }
+        exact.extend(listed.iter().map(|top| top.0).chain([logprobs.rank]));
+        near.extend(listed.iter().map(|top| top.1).chain([logprobs.logprob]).chain(logprobs.ids.clone()));
     }
     // A token that is ruled out must be so on both.
     exact.extend((0u32..).zip(&near).filter(|(_, value)| **value == f32::NEG_INFINITY).map(|(index, _)| index));
@@ -34,7 +40,8 @@ fn split(output: &RowOutput) -> (Vec<u32>, Vec<f32>) {
 fn compare_readings(logits: &[f32], vocabulary: usize, reads: &[OutputSpec]) -> Vec<RowOutput> {
     let [found, expected] = [gpu(), cpu()].map(|rig| outputs(rig, logits, vocabulary, reads));
     assert_eq!(found.len(), reads.len());
-    for ((found, expected), read) in found.iter().map(split).zip(expected.iter().map(split)).zip(reads) {
+    for ((found, expected), read) in found.iter().zip(&expected).zip(reads) {
+        let (found, expected) = (split(found, read), split(expected, read));
         assert_eq!(found.0, expected.0, "{read:?}");
         assert_near(&found.1, &expected.1, 1e-5, read);
     }
