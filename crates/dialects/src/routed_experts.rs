@@ -10,8 +10,6 @@ use baton_request::{Answer, ApiError, ChoiceUpdate, ExpertsWanted, OutputsWanted
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::json::refuse_fields;
-
 /// So many bytes are encoded at a time. A multiple of three needs no padding.
 const ENCODED_BYTES: usize = 3 << 10;
 /// NumPy wants the data of a file to begin at a multiple of this.
@@ -25,11 +23,6 @@ pub struct ExpertFields {
     routed_experts_start_len: Option<u32>,
     /// vLLM's name for `routed_experts_start_len`.
     routed_experts_prompt_start: Option<u32>,
-}
-
-refuse_fields! {
-    /// For the routes whose replies have no place for them.
-    UnsupportedExperts: return_routed_experts,
 }
 
 impl ExpertFields {

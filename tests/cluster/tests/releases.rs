@@ -148,7 +148,8 @@ async fn a_canary_is_tried_promoted_and_rolled_back_on_every_router() {
     assert_eq!(version_of(&other.post(CHAT, &chat(quarter[0])).await), "v1");
 
     old.stop().await;
-    assert_eq!(router.post(CHAT, &chat(0)).await.status, 503);
+    let refused = router.post(CHAT, &chat(0)).await;
+    assert!(refused.status == 503 && refused.text.contains("was rolled back"), "{refused:?}");
     baton(rollout(&["reset"]), true).await;
     assert_eq!(version_of(&router.post(CHAT, &chat(0)).await), "v2");
     every_dialect_names(router, "v2").await;
@@ -164,6 +165,9 @@ async fn every_dialect_names(router: &Router, version: &str) {
     assert_eq!([&meta["weight_versions"], &meta["prefill_weight_versions"]], [&spans(2), &spans(3)]);
     let body = json!({"token_ids": [30], "sampling_params": {"max_tokens": 2, "ignore_eos": true}});
     assert_eq!(router.post("/inference/v1/generate", &body).await.ok()["choices"][0]["weight_versions"], spans(2));
+    let misplaced =
+        router.post("/inference/v1/generate", &json!({"token_ids": [30], "return_routed_experts": true})).await;
+    assert!(misplaced.status == 400 && misplaced.text.contains("belongs in"), "{misplaced:?}");
 
     let body = json!({"prompt": "a", "max_tokens": 2, "ignore_eos": true, "return_weight_versions": true});
     let events = router.events("/v1/completions", &body).await.rest().await;
@@ -171,8 +175,11 @@ async fn every_dialect_names(router: &Router, version: &str) {
     let of_events: Vec<_> = events.iter().map(|event| event["choices"][0]["weight_versions"].clone()).collect();
     assert_eq!(of_events, [Value::Null, spans(2)]);
     let messages = json!({"model": Model::NAME, "messages": chat(0)["messages"], "max_tokens": 2});
-    for (path, body) in [("/v1/messages", messages), ("/v1/responses", json!({"input": "a"}))] {
+    for (path, mut body) in [("/v1/messages", messages), ("/v1/responses", json!({"input": "a"}))] {
         assert_eq!(router.post(path, &body).await.ok()["system_fingerprint"], version);
+        body["return_weight_versions"] = true.into();
+        let refused = router.post(path, &body).await;
+        assert!(refused.status == 400 && refused.text.contains("return_weight_versions"), "{refused:?}");
     }
     assert_eq!(router.post("/v1/embeddings", &json!({"input": "a"})).await.headers["x-baton-version"], version);
 
@@ -233,10 +240,11 @@ async fn a_rolling_update_fails_no_request_and_streams_end_on_the_weights_that_b
 async fn when_a_version_is_gone_its_streams_say_so_and_its_queue_is_prepared_anew() {
     let cluster = Cluster::start(&numbered(Model::tiny(), 1), &[]).await;
     let (router, second) = (&cluster.router, numbered(Model::tiny_sibling(), 2));
-    let old = cluster.worker("both", &["--weight-version", "v1", "--max-running", "1"]).await;
+    let old = cluster.worker("both", &["--weight-version", "früh", "--max-running", "1"]).await;
     router.post(ROLLOUT, &json!({"step": "hold"})).await.ok();
     let new = spawn(&cluster, &second, "both", &["--weight-version", "v2"]);
     shows(router, &new, "standby").await;
+    assert_eq!(router.post(CHAT, &chat(0)).await.headers["x-baton-version"].as_bytes(), "früh".as_bytes());
 
     let begin = async {
         let mut stream = router.open(&Ask::new(prompt(1, 20)).tokens(2000)).await;
@@ -251,7 +259,7 @@ async fn when_a_version_is_gone_its_streams_say_so_and_its_queue_is_prepared_ane
     assert_eq!(version_of(&queued), "v2");
     let error = stream.try_finish().await.unwrap_err();
     assert_eq!(error.code(), Code::Unavailable);
-    assert!(error.message().contains("the weights that began this answer (v1) are no longer served"), "{error}");
+    assert!(error.message().contains("the weights that began this answer (früh) are no longer served"), "{error}");
     assert_eq!(router.metric(r#"baton_requests_total{model="test-model",outcome="unavailable"}"#).await, 1.0);
     cluster.finish().await;
 }

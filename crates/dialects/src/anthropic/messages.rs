@@ -19,8 +19,7 @@ use crate::caller::Caller;
 use crate::http::Dialect;
 use crate::json::{JsonDocument, LazyList};
 use crate::openai::constraints::add_constraint;
-use crate::openai::options::{Envelope, read_settings};
-use crate::routed_experts::UnsupportedExperts;
+use crate::openai::options::{Envelope, UnsupportedChoiceOutputs, read_settings};
 use crate::usage::TimingsMs;
 use crate::writer::ReplyWriter;
 
@@ -154,7 +153,7 @@ impl Dialect for Messages {
     fn parse(document: JsonDocument, caller: &Caller) -> Result<(Request, Self), ApiError> {
         let fields: MessagesFields = document.read()?;
         let prompts = vec![Prompt::Chat(Box::new(read_conversation(document)?))];
-        document.read::<UnsupportedExperts>()?;
+        document.read::<UnsupportedChoiceOutputs>()?;
         let (mut settings, mut outputs) = read_settings(document, None)?;
         outputs.text = TextWanted::Required("messages");
         require!(outputs.logprobs.is_none() && outputs.prompt_logprobs.is_none(), "logprobs", "are not in this API");

@@ -109,7 +109,7 @@ fn reply<D: Dialect>(
     memory: Charge,
 ) -> Response {
     let refuse = |error: ApiError| error_response(&error, D::error_body(&error));
-    let version = outcome.as_ref().ok().and_then(|answer| HeaderValue::from_str(&answer.version).ok());
+    let version = outcome.as_ref().ok().and_then(|answer| HeaderValue::from_bytes(answer.version.as_bytes()).ok());
     let mut response = match outcome.map_err(|error| respell(&dialect, error)) {
         outcome if !is_stream => whole(api, dialect, outcome).unwrap_or_else(refuse),
         Err(error) if !dialect.refuses_in_stream(&error) => refuse(error),

@@ -55,6 +55,11 @@ struct StreamOptions {
     continuous_usage_stats: Option<bool>,
 }
 
+refuse_fields! {
+    /// For the routes whose replies have no choices, and so no place for these.
+    UnsupportedChoiceOutputs: return_routed_experts, return_weight_versions,
+}
+
 /// What the request's envelope asks of the reply.
 pub struct ReplyOptions {
     pub id: String,

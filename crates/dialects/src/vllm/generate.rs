@@ -28,6 +28,8 @@ pub struct TokensFields {
     output_mode: Option<OutputMode>,
     /// Under a constraint, only true: it applies from the first token.
     reasoning_ended: Option<bool>,
+    #[schemars(skip)]
+    return_routed_experts: Option<bool>,
 }
 
 #[derive(JsonSchema)]
@@ -127,6 +129,7 @@ impl ChoiceDialect for VllmGenerate {
     fn parse(document: JsonDocument, caller: &Caller) -> Result<(Request, Self), ApiError> {
         let fields: TokensFields = document.read()?;
         document.read::<UnsupportedParts>()?;
+        require!(fields.return_routed_experts.is_none(), "return_routed_experts", "belongs in `sampling_params`");
         let (settings, mut outputs) = match fields.sampling_params {
             Some(value) => read_sampling_params(document, &value)?,
             None => (

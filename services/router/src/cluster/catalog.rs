@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use baton_request::SubmitOptions;
-use baton_routing::Refusal;
+use baton_routing::{Refusal, Standing};
 use baton_wire::MODEL_MEMORY;
 use parking_lot::Mutex;
 
@@ -52,6 +52,14 @@ impl Catalog {
 
     pub fn has_worker(&self, base: &str) -> bool {
         self.sets.has_worker(base)
+    }
+
+    /// Whether the model has workers that take requests, and all of them run versions that were rolled back.
+    pub fn is_rolled_back(&self, base: &str) -> bool {
+        let lineup = self.sets.lineup(base);
+        let mut accepting = lineup.versions.iter().filter(|model| model.version.accepting > 0).peekable();
+        accepting.peek().is_some()
+            && accepting.all(|model| lineup.release.standing(&model.version.id) == Standing::RolledBack)
     }
 
     pub fn remember(&self, name: &str, seen: SystemTime) {

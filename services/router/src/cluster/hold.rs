@@ -149,7 +149,7 @@ impl WorkerWait<'_> {
             timeout = timeout.max(WORKER_GRACE);
         }
         if timeout.is_zero() {
-            return self.refuse(Refusal::no_worker());
+            return self.give_up(Refusal::no_worker());
         }
         self.place = held.enter(self.arrival, self.options.tenant.clone(), self.base.clone());
         let Some(place) = self.place else { return self.refuse(crowded()) };
@@ -166,7 +166,17 @@ impl WorkerWait<'_> {
                 return verdict;
             }
         }
-        self.refuse(Refusal::Unavailable(format!("no worker became available in {} ms", timeout.as_millis())))
+        self.give_up(Refusal::Unavailable(format!("no worker became available in {} ms", timeout.as_millis())))
+    }
+
+    /// After a rollback the workers are up and ready, so the usual refusal would send an admin looking in vain.
+    fn give_up(&mut self, usual: Refusal) -> Result<ServedModel, Refusal> {
+        if !self.base.as_ref().is_some_and(|base| self.admission.catalog.is_rolled_back(base)) {
+            return self.refuse(usual);
+        }
+        let message = "every worker of the model runs a version that was rolled back; start another version, or let \
+                       this one serve with `baton rollout reset`";
+        self.refuse(Refusal::Unavailable(message.into()))
     }
 
     fn refuse(&mut self, refusal: Refusal) -> Result<ServedModel, Refusal> {

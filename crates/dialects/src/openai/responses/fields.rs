@@ -9,8 +9,7 @@ use serde_json::{Value, json};
 
 use crate::json::{JsonDocument, refuse_fields};
 use crate::openai::constraints::add_constraint;
-use crate::openai::options::read_settings;
-use crate::routed_experts::UnsupportedExperts;
+use crate::openai::options::{UnsupportedChoiceOutputs, read_settings};
 
 const SEND_HISTORY: &str = "Baton stores no responses, so send the whole conversation in `input`";
 const NO_LOGPROBS: &str = "this route gives no logprobs; use /v1/chat/completions";
@@ -88,7 +87,7 @@ impl ResponsesFields {
             "reasoning",
             "must be an object with an `effort`"
         );
-        document.read::<UnsupportedExperts>()?;
+        document.read::<UnsupportedChoiceOutputs>()?;
         let (mut settings, outputs) = read_settings(document, None)?;
         require!(outputs.prompt_logprobs.is_none(), "prompt_logprobs", "{NO_LOGPROBS}");
         let sampling = &mut settings.sampling;
