@@ -38,6 +38,10 @@ async fn interrupted(router: &Router, decode: &Worker, path: &str, mode: &str, s
     let body = json!({"mode": mode});
     tokio::join!(router.post(path, &body), has_paused).0.ok();
     assert_eq!(router.get("/is_paused").await.ok(), json!({"is_paused": true}));
+    if mode == "retract" {
+        // A later pause that only waits must not cost the retracted stream its way across.
+        call(router, "/pause?mode=wait").await.ok();
+    }
     let resume = async {
         update(router, step).await.ok();
         assert_eq!(router.get("/is_paused").await.ok(), json!({"is_paused": true}));

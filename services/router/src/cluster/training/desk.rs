@@ -9,7 +9,7 @@ use baton_protocol::{
 use baton_routing::Refusal;
 use tokio::sync::{Semaphore, oneshot};
 
-use super::calls::{ask_all, sync_all, workers_of};
+use super::calls::{ask_all, is_leaving, sync_all, workers_of};
 use super::lock::UpdateLock;
 use super::metrics::TrainingMetrics;
 use super::records::TrainingRecords;
@@ -80,7 +80,13 @@ impl TrainedModel {
     }
 
     pub async fn pause(&self, mode: PauseMode) -> Result<(), Refusal> {
-        self.suspend(|suspension| suspension.pause = Some(mode)).await
+        self.suspend(|suspension| {
+            // Retracted streams cannot be waited for, and only their own mode lets them cross an update.
+            if (suspension.pause, mode) != (Some(PauseMode::Retract), PauseMode::Wait) {
+                suspension.pause = Some(mode);
+            }
+        })
+        .await
     }
 
     pub async fn resume(&self) -> Result<(), Refusal> {
@@ -166,6 +172,20 @@ impl TrainedModel {
     pub async fn forget_update(&self) -> Result<(), Refusal> {
         let unknown = |_| Refusal::Unavailable("etcd has not yet said which weights are current".into());
         promptly(self.desk.records.loaded()).await.map_err(unknown)?;
+        // No update can be under way without workers that could take it, and there would be none to hold the lock.
+        if workers_of(&self.desk.sets, &self.name).is_ok_and(|members| !members.iter().all(is_leaving)) {
+            return self.with_lock(|this, lock| this.forget_and_release(lock)).await;
+        }
+        self.forget().await
+    }
+
+    async fn forget_and_release(self, lock: UpdateLock) -> Result<(), Refusal> {
+        let outcome = self.forget().await;
+        lock.release().await;
+        outcome
+    }
+
+    async fn forget(&self) -> Result<(), Refusal> {
         self.suspension().await?;
         self.desk.records.enter_update(&self.name, WeightsUpdate::default());
         tracing::info!(model = self.name, "the last update of the weights is forgotten");
