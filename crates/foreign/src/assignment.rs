@@ -82,6 +82,16 @@ impl Drop for OpenLeg<'_> {
     }
 }
 
+impl Drop for ForeignAssignment {
+    fn drop(&mut self) {
+        if let (Route::Export(..), Some(meeting)) = (&self.route, &self.meeting)
+            && !self.has_prefilled.load(Ordering::Relaxed)
+        {
+            meeting.abandon();
+        }
+    }
+}
+
 impl ForeignAssignment {
     /// Says why the engine cannot be given the job.
     pub fn refusal(&self) -> Option<Outcome> {
@@ -155,14 +165,26 @@ impl ForeignAssignment {
         for (sequence, stop) in self.sequences().zip(stops) {
             legs.push(async move { Abortable::new(self.stream_leg(sequence), stop).await.unwrap_or(Ok(None)) });
         }
+        let counts = tokio::select! {
+            biased;
+            counts = try_join_all(legs) => counts?,
+            true = self.has_lost_its_export() => {
+                return Err(EngineFault::refused(500, "the prefill server failed before it had handed over every choice"));
+            }
+        };
         // `None` is the least, so there is a count only if every leg has given one.
-        if let Some(cached_tokens) = try_join_all(legs).await?.into_iter().min().flatten()
+        if let Some(cached_tokens) = counts.into_iter().min().flatten()
             && self.meeting.is_none()
             && !scores
         {
             self.emit(Event::Prefilled(Box::new(Prefilled { cached_tokens, ..Prefilled::default() }))).await;
         }
         Ok(())
+    }
+
+    async fn has_lost_its_export(&self) -> bool {
+        let Some(meeting) = &self.meeting else { return false };
+        meeting.is_left_half_done(self.job.choices.len().max(1)).await
     }
 
     async fn prompt_leg(
@@ -198,6 +220,9 @@ impl ForeignAssignment {
             if count == 0 && !frame.tokens.is_empty() {
                 let cached_tokens = frame.cached_tokens.unwrap_or(self.expected_cached);
                 self.prefilled(PromptReply { cached_tokens, ..PromptReply::default() }).await;
+                if let Some(meeting) = &self.meeting {
+                    meeting.mark_imported();
+                }
             }
             let (mut logprobs, mut finish) = (std::mem::take(&mut frame.logprobs).into_iter(), None);
             for (place, &id) in frame.tokens.iter().enumerate() {
@@ -301,7 +326,9 @@ impl ForeignAssignment {
 
     async fn outcome(&self, fault: EngineFault) -> Outcome {
         let name = self.engine.kind.name();
-        let is_handing_off = self.meeting.is_some() && !self.has_prefilled.load(Ordering::Relaxed);
+        let is_handing_off = self.meeting.as_ref().is_some_and(|meeting| {
+            !self.has_prefilled.load(Ordering::Relaxed) || meeting.imported() < self.job.choices.len()
+        });
         match &fault {
             EngineFault::Refused { status: 400 | 413 | 422, reason } => Outcome::Invalid(format!("{name}: {reason}")),
             EngineFault::Refused { status: 429 | 503, .. } => Outcome::Overloaded(format!("{name}: {fault}")),

@@ -31,9 +31,13 @@ struct MeetingState {
     /// Each choice has a handoff of its own.
     passes: FxHashMap<u32, HandoffPass>,
     exported: Option<Instant>,
+    /// The export has ended without handing over every choice.
+    is_abandoned: bool,
+    /// The choices that have their first token from the decode server.
+    imported: usize,
 }
 
-/// Neither side learns here that the other has failed. The router's core then cancels it.
+/// If one side fails, the router's core cancels the other. [`Meeting::is_left_half_done`] covers the one exception.
 pub struct Meeting {
     room: RoomId,
     meetings: Arc<Meetings>,
@@ -76,6 +80,28 @@ impl Meeting {
 
     pub fn exported(&self) -> Option<Instant> {
         self.state.borrow().exported
+    }
+
+    pub fn mark_imported(&self) {
+        self.state.send_modify(|state| state.imported += 1);
+    }
+
+    pub fn imported(&self) -> usize {
+        self.state.borrow().imported
+    }
+
+    pub fn abandon(&self) {
+        self.state.send_modify(|state| state.is_abandoned = true);
+    }
+
+    /// Waits until all `choices` are imported, or until the export is abandoned and only some are.
+    ///
+    /// The core takes an import's first token to mean that the export is no longer needed. Here each choice has a
+    /// handoff of its own, so the others would wait for ever.
+    pub async fn is_left_half_done(&self, choices: usize) -> bool {
+        let is_decided = |state: &MeetingState| state.imported >= choices || (state.is_abandoned && state.imported > 0);
+        let _ = self.state.subscribe().wait_for(is_decided).await;
+        self.imported() < choices
     }
 }
 

@@ -118,6 +118,29 @@ async fn sglang_hands_off_by_room() {
 }
 
 #[tokio::test]
+async fn an_export_that_fails_between_two_choices_leaves_neither_waiting() {
+    let check = async |kind: &str| {
+        let prefill = StandIn::with(&format!("--kind {kind} --role prefill")).await;
+        let decode = StandIn::with(&format!("--kind {kind} --role decode")).await;
+        let (model, tokens) = (model(), prompt(1, 100));
+        let engines = [("prefill", &prefill), ("decode", &decode)];
+        let router = router(&model, &engines, &["--disaggregate", "always"]).await;
+        prefill.change(|faults| (faults.holds_exports, faults.unheld_exports) = (true, 1));
+        let ask = Ask::new(tokens.clone()).choices(2);
+        let (got, ()) = tokio::join!(router.generate(&ask), async {
+            let count = r#"baton_generated_tokens_total{model="test-model"}"#;
+            until("one choice to reach the router", async || router.metric(count).await == 16.0).await;
+            prefill.change(|faults| (faults.holds_exports, faults.failing_exports) = (false, 1));
+        });
+        assert_eq!(got.usage.completion_tokens, 32);
+        assert!(got.choices.iter().all(|choice| choice.ids == answer(&tokens, 16)));
+        assert_eq!(router.metric(r#"baton_failovers_total{model="test-model",cause="handoff_failed"}"#).await, 1.0);
+        idle(&[&prefill, &decode]).await;
+    };
+    tokio::join!(check("vllm"), check("sglang"));
+}
+
+#[tokio::test]
 async fn pairs_form_within_a_kind_and_a_frozen_engine_is_left() {
     let (prefill, other) = (StandIn::with("--kind vllm").await, StandIn::with("--kind sglang --role prefill").await);
     let decode = StandIn::with("--kind sglang --role decode --incremental").await;

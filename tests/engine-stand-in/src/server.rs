@@ -55,6 +55,8 @@ pub struct Faults {
     pub failing_imports: u32,
     /// No export gets as far as its KV.
     pub holds_exports: bool,
+    /// So many of the next exports are not held.
+    pub unheld_exports: u32,
     /// The requests of other clients that it reports as running.
     pub other_requests: u64,
 }
@@ -175,6 +177,13 @@ impl Server {
             let left = count.saturating_sub(1);
             std::mem::replace(count, left) > 0
         })
+    }
+
+    /// Waits while exports are held, and says whether this one fails.
+    pub async fn export_fails(&self) -> bool {
+        let is_unheld = self.fails(|faults| &mut faults.unheld_exports);
+        self.until(|faults| is_unheld || !faults.holds_exports).await;
+        self.fails(|faults| &mut faults.failing_exports)
     }
 
     /// Computes a prompt, and gives how many of its tokens were cached.

@@ -153,8 +153,7 @@ async fn produce(server: &Server, prompt: &[u32], request: &Value, frames: &mpsc
         let (host, port) = (&request["bootstrap_host"], &request["bootstrap_port"]);
         generation.kv = server.import(host, port, &format!("room/{room}"), prompt.len()).await?;
     } else {
-        server.until(|faults| !faults.holds_exports).await;
-        if server.fails(|faults| &mut faults.failing_exports) {
+        if server.export_fails().await {
             return None;
         }
         cached = server.prefill(prompt, request["cache_salt"].as_str()).await;

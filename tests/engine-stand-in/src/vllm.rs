@@ -128,11 +128,8 @@ async fn prepare(server: &Server, prompt: &[u32], request: &Value, generation: &
         generation.kv = server.import(&ticket["remote_host"], &ticket["remote_port"], &path, prompt.len()).await?;
         return Some(number(&ticket["remote_prefill_cached_tokens"], 0));
     }
-    if ticket["do_remote_decode"] == true {
-        server.until(|faults| !faults.holds_exports).await;
-        if server.fails(|faults| &mut faults.failing_exports) {
-            return None;
-        }
+    if ticket["do_remote_decode"] == true && server.export_fails().await {
+        return None;
     }
     generation.kv = kv_of(prompt);
     Some(server.prefill(prompt, request["cache_salt"].as_str()).await)
