@@ -8,6 +8,7 @@ use anyhow::{Context, bail, ensure};
 use baton_protocol::Report;
 use baton_routing::{Presence, WorkerId, WorkerState};
 use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -148,12 +149,21 @@ struct WorkerConnection {
 impl WorkerConnection {
     async fn run(mut self, connector: &Connector, listed: &watch::Receiver<bool>) {
         let (set, worker) = (self.set.clone(), self.worker.clone());
+        let (id, epoch, revision) = (self.id, self.adapter_epoch.subscribe(), self.training_revision.subscribe());
+        // This set polls them only when they are woken, and not for each report, which may hold a single token.
+        let mut chores = FuturesUnordered::new();
+        chores.push(async {
+            tokio::select! {
+                never = adapters::keep_in_sync(&set, &worker, epoch) => Ok(never),
+                never = keep_introducing_peers(&set, id, &worker) => Ok(never),
+                ended = keep_record_in_sync(&connector.training, &worker, revision) => ended,
+            }
+        });
         let Err(error) = tokio::select! {
-            never = adapters::keep_in_sync(&set, &worker, self.adapter_epoch.subscribe()) => Ok(never),
-            never = keep_introducing_peers(&set, self.id, &worker) => Ok(never),
-            ended = keep_record_in_sync(&connector.training, &worker, self.training_revision.subscribe()) => ended,
+            Some(ended) = chores.next() => ended,
             ended = self.listen(connector, listed) => ended,
         };
+        drop(chores);
         let (worker, address) = (&worker.info.id, &worker.info.address);
         if self.is(|state| state.load().draining && !state.load().cordoned) {
             tracing::info!(worker, address, "worker left");
@@ -167,9 +177,10 @@ impl WorkerConnection {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut silent_ticks, mut presence, mut last_listed) = (0, Presence::Present, Instant::now());
         // A worker that registered and still reports has only lost etcd. Any other may have taken over an old address.
-        let mut has_registered = false;
+        let (mut has_registered, can_register) = (false, !self.worker.info.model.is_foreign);
         loop {
-            has_registered = has_registered || connector.reachability.is_registered(&self.worker.info.id);
+            has_registered =
+                has_registered || (can_register && connector.reachability.is_registered(&self.worker.info.id));
             tokio::select! {
                 report = self.reports.next() => {
                     self.take_report(report.context("it closed the connection")??)?;
