@@ -201,9 +201,9 @@ impl ForeignAssignment {
         aside(reply.len() > LARGE_BYTES, move || engine.api.read_prompt(&reply, &job, scores)).await
     }
 
-    /// Gives the engine's count of cached tokens, if that came only after the tokens.
+    /// Gives the engine's count of cached tokens, if the prompt was reported with an estimate in its place.
     async fn stream_leg(&self, sequence: ForeignSequence<'_>) -> Result<Option<u32>, EngineFault> {
-        let (choice, mut pass) = (sequence.choice.index, None);
+        let (choice, is_alone, mut pass) = (sequence.choice.index, self.job.choices.len() <= 1, None);
         if let Some(meeting) = &self.meeting {
             pass = Some(meeting.take(choice).await);
         }
@@ -218,7 +218,8 @@ impl ForeignAssignment {
                 return Err(EngineFault::Broken("its tokens lack logprobs, or are not those of --tokenizer".into()));
             }
             if count == 0 && !frame.tokens.is_empty() {
-                let cached_tokens = frame.cached_tokens.unwrap_or(self.expected_cached);
+                // One choice of several may have found cached what another has just computed.
+                let cached_tokens = frame.cached_tokens.filter(|_| is_alone).unwrap_or(self.expected_cached);
                 self.prefilled(PromptReply { cached_tokens, ..PromptReply::default() }).await;
                 if let Some(meeting) = &self.meeting {
                     meeting.mark_imported();
@@ -245,7 +246,7 @@ impl ForeignAssignment {
         }
         leg.is_over = true;
         // The usage may follow, and only a connection that is read to its end can be used again.
-        let was_counted = frame.cached_tokens.is_some();
+        let was_counted = is_alone && frame.cached_tokens.is_some();
         let rest = async { while self.next_frame(&mut response, &mut lines, &mut frame).await == Ok(true) {} };
         let _ = timeout(BRIEF_WAIT, rest).await;
         Ok(frame.cached_tokens.filter(|_| !was_counted))
