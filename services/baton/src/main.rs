@@ -81,6 +81,9 @@ fn main() -> ExitCode {
     match cli {
         Cli::SelfTest => baton_engine::run_gpu_self_test(),
         Cli::Sandbox => baton_router::run_child(),
+        // The allocator keeps huge pages out of its heap by turning them off for the whole process, but weights and KV
+        // pages need them. A kernel that refuses only makes the worker slower.
+        Cli::Worker(_) | Cli::Rank { .. } => _ = rustix::thread::disable_transparent_huge_pages(false),
         _ => {}
     }
     let is_supervised = matches!(&cli, Cli::Worker(worker) if worker.parent.is_some());

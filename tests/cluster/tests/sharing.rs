@@ -16,6 +16,12 @@ fn weights_of(pid: u32) -> Option<String> {
     Some(fields[4].to_owned())
 }
 
+/// Whether the process may have huge pages, in the kernel's words.
+fn huge_pages_of(pid: u32) -> Option<String> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    status.lines().find(|line| line.starts_with("THP_enabled")).map(String::from)
+}
+
 /// The clock ticks that a process's helper threads have computed for.
 fn helper_ticks(pid: u32) -> u64 {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
@@ -35,6 +41,7 @@ async fn one_copy_of_the_weights_outlives_all_the_children_of_serve() {
     let first = pids(&serve).await;
     let copy = weights_of(first[0]);
     assert!(copy.is_some() && copy == weights_of(first[1]));
+    assert_eq!(huge_pages_of(first[0]), huge_pages_of(std::process::id()));
     first.iter().for_each(|&pid| signal(pid, Signal::KILL));
     until("successors", async || pids(&serve).await.iter().filter(|pid| !first.contains(pid)).count() == 2).await;
     assert!(pids(&serve).await.into_iter().all(|pid| weights_of(pid) == copy));
