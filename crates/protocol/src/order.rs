@@ -27,6 +27,8 @@ pub struct Assignment {
     pub route: Route,
     /// A failed fetch from it only means that the prefix is computed.
     pub prefix_source: Option<PrefixSource>,
+    /// For each of the job's media, the encoders to ask in turn. The worker encodes what none of them gives it.
+    pub encoders: Vec<Vec<Peer>>,
     /// The tokens that the router expects the worker to find cached. It is for foreign engines, and not on the wire.
     pub expected_cached: u32,
     /// How long the job may still wait before it first runs. Zero leaves that to the worker's own bound.

@@ -19,13 +19,15 @@ pub struct Report {
     pub cache: Option<CacheChanges>,
 }
 
-/// Workers are all alike. A role is a label that tells routers what to send.
+/// A role is a label that tells routers what to send. Apart from encoders, workers are all alike.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Role {
     Prefill,
     Decode,
     #[default]
     Both,
+    /// It has only the weights that encode media, so it runs no job and never has another role.
+    Encoder,
 }
 
 impl Role {
@@ -35,6 +37,7 @@ impl Role {
             Self::Prefill => "prefill",
             Self::Decode => "decode",
             Self::Both => "both",
+            Self::Encoder => "encoder",
         }
     }
 }

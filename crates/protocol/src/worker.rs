@@ -139,6 +139,7 @@ impl Mismatch {
     }
 }
 
+/// Reads the roles of workers that run jobs, which are those that an admin call may set.
 impl FromStr for Role {
     type Err = String;
 

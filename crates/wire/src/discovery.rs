@@ -13,15 +13,19 @@ use tonic::Code;
 
 use crate::etcd::{EtcdClient, EtcdError, in_time};
 use crate::folder::{FolderEvent, RETRY_INTERVAL, follow_folder, list_folder};
-use crate::internal::WorkerInfo;
+use crate::internal::{Role, WorkerInfo};
 use crate::known_models::{keep_model_known, known_models};
 use crate::{EtcdArgs, SetupError};
 
 const RECORD_VERSION: u32 = 1;
 const LEASE_SECONDS: i64 = 6;
 const WITHDRAW_TIMEOUT: Duration = Duration::from_secs(2);
+const WORKERS: &str = "workers";
+/// Routers of earlier releases would send jobs to anything in the workers' folder.
+const ENCODERS: &str = "encoders";
 
-/// A worker's record, stored as JSON under `PREFIX/workers/ID`. Routers ask the worker itself for the rest.
+/// A worker's record, stored as JSON under `PREFIX/workers/ID`, or an encoder's under `PREFIX/encoders/ID`. Routers ask
+/// the worker itself for the rest.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkerRecord {
     pub version: u32,
@@ -30,6 +34,12 @@ pub struct WorkerRecord {
     pub model: String,
     /// The role that the worker started with.
     pub role: String,
+}
+
+impl WorkerRecord {
+    fn is_encoder(&self) -> bool {
+        self.role == Role::Encoder.name()
+    }
 }
 
 /// The registered workers, as last seen.
@@ -78,7 +88,7 @@ impl Etcd {
             model: info.model.as_ref().map(|model| model.served_name.clone()).unwrap_or_default(),
             role: info.role().name().to_owned(),
         };
-        let key = format!("{}{}", self.folder(), member.id);
+        let key = self.folder(if info.role() == Role::Encoder { ENCODERS } else { WORKERS }) + &member.id;
         let (etcd, own_key, record) = (self.clone(), key.clone(), serde_json::json!(member).to_string());
         let upkeep = tokio::spawn(async move {
             let (mut outage, registered) = (Outage::default(), Notify::new());
@@ -107,19 +117,31 @@ impl Etcd {
         let (view, receiver) = watch::channel(Listing::default());
         let etcd = self.clone();
         tokio::spawn(async move {
-            let (mut outage, folder) = (Outage::default(), etcd.folder());
+            let (mut outage, [workers, encoders]) = (Outage::default(), [WORKERS, ENCODERS].map(|it| etcd.folder(it)));
             let show = |event: FolderEvent<WorkerRecord>| match event {
-                FolderEvent::Entries(members) => {
-                    view.send_replace(Listing { members: members.values().cloned().collect(), outage: None });
-                }
+                FolderEvent::Entries(members) => view.send_modify(|listing| {
+                    listing.members.retain(WorkerRecord::is_encoder);
+                    listing.members.extend(members.values().filter(|member| !member.is_encoder()).cloned());
+                    listing.outage = None;
+                }),
                 FolderEvent::Watching => outage.end(),
                 FolderEvent::Broken(error) => {
                     outage.note(&error);
                     view.send_modify(|listing| listing.outage = Some(error.0));
                 }
             };
+            // A user of etcd that was set up without encoders in mind may not read their folder, which is no outage.
+            let show_encoders = |event: FolderEvent<WorkerRecord>| {
+                if let FolderEvent::Entries(members) = event {
+                    view.send_modify(|listing| {
+                        listing.members.retain(|member| !member.is_encoder());
+                        listing.members.extend(members.values().filter(|member| member.is_encoder()).cloned());
+                    });
+                }
+            };
             tokio::select! {
-                _ = follow_folder(&etcd.client, &folder, parse, show) => {}
+                _ = follow_folder(&etcd.client, &workers, parse, show) => {}
+                _ = follow_folder(&etcd.client, &encoders, parse, show_encoders) => {}
                 () = view.closed() => {}
             }
         });
@@ -128,9 +150,14 @@ impl Etcd {
 
     /// The registered workers right now.
     pub async fn members(&self) -> Result<Vec<WorkerRecord>, SetupError> {
-        let folder = self.folder();
-        let listing = self.client.first_answer(|client| list_folder(client, &folder)).await;
-        let (_, listing) = listing.map_err(|error| SetupError(format!("etcd: {error}")))?;
+        let mut members = self.list(WORKERS).await.map_err(|error| SetupError(format!("etcd: {error}")))?;
+        members.extend(self.list(ENCODERS).await.unwrap_or_default());
+        Ok(members)
+    }
+
+    async fn list(&self, name: &str) -> Result<Vec<WorkerRecord>, EtcdError> {
+        let folder = self.folder(name);
+        let (_, listing) = self.client.first_answer(|client| list_folder(client, &folder)).await?;
         Ok(listing.kvs().iter().filter_map(parse).collect())
     }
 
@@ -138,8 +165,8 @@ impl Etcd {
         &self.client
     }
 
-    fn folder(&self) -> String {
-        format!("{}/workers/", self.client.prefix())
+    fn folder(&self, name: &str) -> String {
+        format!("{}/{name}/", self.client.prefix())
     }
 
     async fn keep_record(

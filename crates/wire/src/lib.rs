@@ -40,6 +40,7 @@ pub mod internal {
                 Self::Prefill => "prefill",
                 Self::Decode => "decode",
                 Self::Both | Self::Unspecified => "both",
+                Self::Encoder => "encoder",
             }
         }
     }

@@ -8,6 +8,7 @@ use baton_protocol::{
     Route, SamplingParams, Tenant, ThinkingAutomaton, ThinkingBudget, ThinkingState,
 };
 
+use crate::internal::encoder_choice::Candidate;
 use crate::internal::{self as proto, order, start, thinking_budget};
 
 impl From<Order> for order::Kind {
@@ -28,6 +29,9 @@ impl From<Assignment> for proto::Start {
             tokens: room.tokens as u32,
         };
         let source = |PrefixSource { peer, tokens }| proto::PrefixSource { id: peer.id, address: peer.address, tokens };
+        let choice = |peers: Vec<Peer>| proto::EncoderChoice {
+            candidates: peers.into_iter().map(|Peer { id, address }| Candidate { id, address }).collect(),
+        };
         Self {
             job: Some(assignment.job.into()),
             route: match assignment.route {
@@ -36,6 +40,7 @@ impl From<Assignment> for proto::Start {
                 Route::Import(import, peer) => Some(start::Route::Import(room(import, peer))),
             },
             prefix_source: assignment.prefix_source.map(source),
+            encoders: assignment.encoders.into_iter().map(choice).collect(),
             queue_ms: assignment.queue_timeout.as_millis().try_into().unwrap_or(u32::MAX),
             traceparent: assignment.traceparent,
             request_key: assignment.request_key,
@@ -67,6 +72,9 @@ impl TryFrom<proto::Start> for Assignment {
         };
         let source = |proto::PrefixSource { id, address, tokens }| PrefixSource { peer: Peer { id, address }, tokens };
         let tenant = |proto::Tenant { name, weight }| Tenant { name: name.into(), weight };
+        let peers = |choice: proto::EncoderChoice| -> Vec<Peer> {
+            choice.candidates.into_iter().map(|Candidate { id, address }| Peer { id, address }).collect()
+        };
         Ok(Self {
             job: start.job.ok_or("the order has no job")?.into(),
             expected_cached: 0,
@@ -76,6 +84,7 @@ impl TryFrom<proto::Start> for Assignment {
                 Some(start::Route::Import(room)) => route(Route::Import, room)?,
             },
             prefix_source: start.prefix_source.map(source),
+            encoders: start.encoders.into_iter().map(peers).collect(),
             queue_timeout: Duration::from_millis(start.queue_ms.into()),
             tenant: start.tenant.map(tenant).unwrap_or_default(),
             decoded_tokens: start.decoded_tokens,

@@ -41,6 +41,7 @@ impl From<Role> for proto::Role {
             Role::Prefill => Self::Prefill,
             Role::Decode => Self::Decode,
             Role::Both => Self::Both,
+            Role::Encoder => Self::Encoder,
         }
     }
 }
@@ -51,6 +52,7 @@ impl From<proto::Role> for Role {
             proto::Role::Prefill => Self::Prefill,
             proto::Role::Decode => Self::Decode,
             proto::Role::Both | proto::Role::Unspecified => Self::Both,
+            proto::Role::Encoder => Self::Encoder,
         }
     }
 }
