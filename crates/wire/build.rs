@@ -13,7 +13,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), compiler.encode_file_descriptor_set())?;
 
     tonic_prost_build::configure()
-        .bytes(".baton.internal.Image.data")
+        .bytes(".baton.internal.Media.data")
         // Tokens are the commonest event; their optional parts stay out of line.
         .boxed(".baton.internal.Token.logprobs")
         .boxed(".baton.internal.Event.kind.prefilled")

@@ -67,7 +67,8 @@ fn a_slice_makes_no_more_tokens_than_a_step_takes_and_a_bad_tile_fails_alone() {
     let checkpoint = Checkpoint::open(&Fixture::named("qwen2_5_vl").folder).unwrap();
     let options = EngineOptions { max_prefill_tokens: Some(16), ..options() };
     let mut engine = baton_engine::load(&checkpoint, &options).unwrap();
-    let tile = |width: usize, height: usize| TileSlice::First { width, rgb: vec![9; 3 * width * height].into() };
+    let tile =
+        |width: usize, height: usize| TileSlice::First { width, frames: 1, rgb: vec![9; 3 * width * height].into() };
     for (width, height) in [(0, 8), (8, 0), (12, 8), (8, 12), (800, 800)] {
         assert_refused(engine.encode(tile(width, height)), "do not fit the encoder");
     }
@@ -90,6 +91,7 @@ fn tiles_that_are_under_way_together_have_the_bits_that_each_has_alone() {
     let mut engine = baton_engine::load(&checkpoint, &options()).unwrap();
     // Each tile fills its lane.
     let tiles = checkpoint.image_processor().unwrap().lanes().into_iter().map(|tokens| TileSlice::First {
+        frames: 1,
         width: 8 * tokens,
         rgb: (0..3 * 64 * tokens).map(|index| (index * index / tokens) as u8).collect(),
     });

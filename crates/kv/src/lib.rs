@@ -19,7 +19,7 @@ pub use groups::{CacheGroups, CacheKind, PagePlace};
 pub use layout::{KvType, PageId, PageLayout};
 pub use lease::Lease;
 pub use memory::{KvMemory, PageAccessError, PagePinner, PageReadGuard, PageWriteGuard, WholePages};
-pub use name::{MediaSpan, Namespace, PageName};
+pub use name::{MediaKind, MediaSpan, Namespace, PageName};
 pub use part::{PartReader, PartWriter};
 pub use plan::{PagePart, PageSlice, PlannedCopy, copy_plan};
 pub use pool::PagePool;

@@ -19,7 +19,27 @@ pub struct Namespace<'a> {
     pub salt: &'a str,
 }
 
-/// An image, and the positions that its placeholder tokens take.
+/// What a prompt can hold besides text.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum MediaKind {
+    #[default]
+    Image,
+    Video,
+    Audio,
+}
+
+impl MediaKind {
+    /// The names of pages are hashed from these, so they must never change.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Image => "image",
+            Self::Video => "video",
+            Self::Audio => "audio",
+        }
+    }
+}
+
+/// A media item, and the positions that its placeholder tokens take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MediaSpan {
     pub start: usize,
@@ -36,6 +56,19 @@ impl MediaSpan {
     pub fn with_grid(self, (columns, rows): (u32, u32)) -> Self {
         let mut hasher = Hasher::new_derive_key("baton image grid v1");
         hasher.update(&self.digest).update(&columns.to_le_bytes()).update(&rows.to_le_bytes());
+        Self { digest: hasher.finalize().into(), ..self }
+    }
+
+    /// Adds how the contents are read, and where they lie in their video's time. That leaves an image as it is.
+    pub fn with_kind(self, kind: MediaKind, time: Option<u32>) -> Self {
+        if (kind, time) == (MediaKind::Image, None) {
+            return self;
+        }
+        let mut hasher = Hasher::new_derive_key("baton media kind v1");
+        hasher.update(&self.digest).update(kind.name().as_bytes());
+        if let Some(time) = time {
+            hasher.update(&time.to_le_bytes());
+        }
         Self { digest: hasher.finalize().into(), ..self }
     }
 }
@@ -77,7 +110,7 @@ impl PageName {
         absorb(&mut hasher, HashedField::Parent, &self.0);
         let token_bytes: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
         absorb(&mut hasher, HashedField::Tokens, &token_bytes);
-        // Later pages inherit an image through their parent.
+        // Later pages inherit a media item through their parent.
         for span in media.iter().filter(|span| (start..start + tokens.len()).contains(&span.start)) {
             let (start, length) = ((span.start as u64).to_le_bytes(), (span.length as u64).to_le_bytes());
             absorb(&mut hasher, HashedField::Media, &[&start[..], &length, &span.digest].concat());

@@ -9,6 +9,7 @@ mod patches;
 mod processor;
 mod settings;
 
+pub use baton_kv::MediaKind;
 pub use decode::{MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, measure};
 pub use patches::{PatchFormat, Tile};
 pub use processor::{Expanded, MAX_IMAGES, Processor, TileRun};

@@ -12,6 +12,8 @@ use crate::settings::ConfigFile;
 #[derive(Clone, Debug)]
 pub struct Tile {
     pub width: usize,
+    /// The pixels are this many frames of a video, one after the other. An image is one.
+    pub frames: usize,
     /// Each pixel has three levels, and the rows follow each other.
     pub rgb: Arc<[u8]>,
 }
@@ -24,7 +26,7 @@ impl Tile {
 
 impl From<RgbImage> for Tile {
     fn from(image: RgbImage) -> Self {
-        Self { width: image.width() as usize, rgb: image.into_raw().into() }
+        Self { width: image.width() as usize, frames: 1, rgb: image.into_raw().into() }
     }
 }
 
@@ -34,7 +36,7 @@ pub struct PatchFormat {
     pub side: usize,
     /// The side, in patches, of the square that makes one token.
     pub merged: usize,
-    /// An encoder that was made for video sees a still image in each of this many frames.
+    /// An encoder that was made for video takes this many frames at once, and sees a still image in each of them.
     pub(crate) frames: usize,
     /// A pixel's three levels lie together, where otherwise each channel has a plane.
     pub(crate) channels_last: bool,
@@ -79,8 +81,9 @@ impl PatchFormat {
     /// Returns a tile's columns and rows of tokens, unless it is not made of whole tokens.
     pub fn grid(&self, tile: &Tile) -> Option<[usize; 2]> {
         let token = self.side * self.merged;
-        let (columns, rows) = (tile.width / token, tile.bytes().checked_div(3 * tile.width)? / token);
-        (rows > 0 && 3 * columns * rows * token * token == tile.bytes()).then_some([columns, rows])
+        let (columns, rows) = (tile.width / token, tile.bytes().checked_div(3 * tile.frames * tile.width)? / token);
+        let is_whole = rows > 0 && 3 * tile.frames * columns * rows * token * token == tile.bytes();
+        (is_whole && [1, self.frames].contains(&tile.frames)).then_some([columns, rows])
     }
 
     pub fn tokens(&self, tile: &Tile) -> usize {
@@ -90,17 +93,16 @@ impl PatchFormat {
     /// Appends the normalized pixels of the patch in this column and row, as `[channel][frame][y][x]` or `[y][x][channel]`.
     pub fn append(&self, tile: &Tile, [column, row]: [usize; 2], values: &mut Vec<f32>) {
         let line = |y: usize| tile.rgb[3 * (y * tile.width + column * self.side)..][..3 * self.side].chunks(3);
-        let pixels = (row * self.side..(row + 1) * self.side).flat_map(line);
+        let height = tile.bytes() / (3 * tile.frames * tile.width);
+        let pixels = |frame: usize| (frame % tile.frames * height + row * self.side..).take(self.side).flat_map(line);
         let level = |pixel: &[u8], channel: usize| {
             (f32::from(pixel[channel]) * self.rescale - self.mean[channel]) / self.deviation[channel]
         };
         if self.channels_last {
-            return values.extend(pixels.flat_map(|pixel| [0, 1, 2].map(|channel| level(pixel, channel))));
+            return values.extend(pixels(0).flat_map(|pixel| [0, 1, 2].map(|channel| level(pixel, channel))));
         }
         for channel in 0..3 {
-            let first = values.len();
-            values.extend(pixels.clone().map(|pixel| level(pixel, channel)));
-            (1..self.frames).for_each(|_| values.extend_from_within(first..first + self.side.pow(2)));
+            values.extend((0..self.frames).flat_map(pixels).map(|pixel| level(pixel, channel)));
         }
     }
 }

@@ -9,7 +9,7 @@ use crate::decode::{decode, measure};
 use crate::layouts::{self, Preprocessing};
 use crate::patches::{PatchFormat, Tile};
 use crate::settings::{CONFIG_FILES, ConfigFile};
-use crate::{Error, Result};
+use crate::{Error, MediaKind, Result};
 
 /// The most images in one prompt.
 pub const MAX_IMAGES: usize = 32;
@@ -53,6 +53,10 @@ impl Processor {
             section => newer.part(section),
         };
         Ok(read(&model, &images)?.map(Self))
+    }
+
+    pub fn takes(&self, kind: MediaKind) -> bool {
+        kind == MediaKind::Image
     }
 
     pub fn patches(&self) -> PatchFormat {
@@ -147,10 +151,11 @@ impl Processor {
         self.0.layout.grid(size)
     }
 
-    /// Where an image's tiles go, given its span of an expanded prompt and its grid.
-    pub fn runs(&self, prompt: &[u32], span: Range<usize>, grid: Option<(u32, u32)>) -> Vec<TileRun> {
+    /// Where a media item's tiles go, given its span of an expanded prompt and its grid.
+    pub fn runs(&self, kind: MediaKind, prompt: &[u32], span: Range<usize>, grid: Option<(u32, u32)>) -> Vec<TileRun> {
         let per_tile = self.tile_tokens(grid);
-        let places: Vec<_> = span.filter(|&position| prompt[position] == self.0.image_token).enumerate().collect();
+        let is_replaced = |position: &usize| kind == MediaKind::Video || prompt[*position] == self.0.image_token;
+        let places: Vec<_> = span.filter(is_replaced).enumerate().collect();
         let runs = places.chunk_by(|a, b| a.0 / per_tile == b.0 / per_tile && a.1 + 1 == b.1).map(|run| {
             let (token, position) = run[0];
             TileRun { positions: position..position + run.len(), tile: token / per_tile, first_token: token % per_tile }
@@ -158,9 +163,33 @@ impl Processor {
         runs.collect()
     }
 
-    /// Decodes an image and cuts its tiles, in the order of their tokens. It fails unless the image has this grid.
+    /// Decodes a media item and cuts its tiles, in the order of their tokens. It fails unless the item has this grid.
     /// `is_wanted` is asked before each scaling, and can end the work.
-    pub fn tiles(&self, file: &[u8], grid: Option<(u32, u32)>, is_wanted: impl Fn() -> bool) -> Result<Vec<Tile>> {
+    pub fn tiles(
+        &self,
+        kind: MediaKind,
+        data: &[u8],
+        grid: Option<(u32, u32)>,
+        is_wanted: impl Fn() -> bool,
+    ) -> Result<Vec<Tile>> {
+        match kind {
+            MediaKind::Image => self.cut(data, grid, is_wanted),
+            MediaKind::Video => Ok(vec![self.frames(data, grid)?]),
+            MediaKind::Audio => Err(Error::Input("this model takes no audio".into())),
+        }
+    }
+
+    /// The router has scaled a video's frames already.
+    fn frames(&self, file: &[u8], grid: Option<(u32, u32)>) -> Result<Tile> {
+        let tile = Tile { frames: self.0.patches.frames, ..decode(file)?.into() };
+        let shape = self.0.patches.grid(&tile).map(|[columns, rows]| (columns as u32, rows as u32));
+        if self.0.patches.tokens(&tile) != self.tile_tokens(grid) || grid.is_some() && grid != shape {
+            return Err(Error::Input("the frames' shape is not the one that their tokens were made for".into()));
+        }
+        Ok(tile)
+    }
+
+    fn cut(&self, file: &[u8], grid: Option<(u32, u32)>, is_wanted: impl Fn() -> bool) -> Result<Vec<Tile>> {
         let image = decode(file)?;
         if self.grid(image.dimensions()) != grid {
             return Err(Error::Input("the image's shape is not the one that its tokens were made for".into()));

@@ -1,6 +1,6 @@
 use std::io::Cursor;
 
-use baton_media::{Error, MAX_IMAGE_BYTES, MAX_IMAGES, Processor, Result};
+use baton_media::{Error, MAX_IMAGE_BYTES, MAX_IMAGES, MediaKind, Processor, Result};
 use image::codecs::jpeg::JpegEncoder;
 use image::codecs::png::PngEncoder;
 use image::codecs::webp::WebPEncoder;
@@ -45,7 +45,7 @@ fn marked() -> RgbImage {
 /// How red each quarter is, in reading order, rounded to 0 or 1.
 fn red_quarters(file: &[u8]) -> Vec<u8> {
     let processor = llava();
-    let tile = processor.tiles(file, None, || true).unwrap().remove(0);
+    let tile = processor.tiles(MediaKind::Image, file, None, || true).unwrap().remove(0);
     let redness = |place| {
         let mut patch = Vec::new();
         processor.patches().append(&tile, place, &mut patch);
@@ -146,7 +146,7 @@ fn the_tokens_of_any_shape_match_its_tiles() {
         let file = encoded(GrayImage::new(width, height), ImageFormat::Png);
         for processor in [&grid, &llava(), &qwen(json!({"min_pixels": 3136, "max_pixels": 9000}))] {
             let expanded = processor.expand(&[PLACEHOLDER], &[&file], |_| Vec::new()).unwrap();
-            let tiles = processor.tiles(&file, expanded.grids[0], || true).unwrap();
+            let tiles = processor.tiles(MediaKind::Image, &file, expanded.grids[0], || true).unwrap();
             let tokens = tiles.iter().map(|tile| processor.patches().tokens(tile));
             assert_eq!(expanded.tokens.len(), tokens.sum::<usize>());
         }
@@ -190,7 +190,8 @@ fn no_image_has_more_tokens_than_the_encoder_has_room_for() {
 fn an_image_must_have_the_grid_of_its_tokens() {
     let processor = qwen(json!({"min_pixels": 1, "max_pixels": 9000}));
     let file = encoded(GrayImage::new(56, 28), ImageFormat::Png);
-    let fits = [Some((2, 1)), Some((1, 2)), None].map(|grid| processor.tiles(&file, grid, || true).is_ok());
+    let fits =
+        [Some((2, 1)), Some((1, 2)), None].map(|grid| processor.tiles(MediaKind::Image, &file, grid, || true).is_ok());
     assert_eq!(fits, [true, false, false]);
 }
 

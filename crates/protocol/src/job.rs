@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_kv::MediaSpan;
+use baton_kv::{MediaKind, MediaSpan};
 use bytes::Bytes;
 
 use crate::foreign::ForeignTerms;
@@ -54,7 +54,8 @@ pub struct Job {
     pub priority: i32,
     pub cache_salt: String,
     pub adapter: Option<Adapter>,
-    pub images: Vec<Image>,
+    /// These are in the order of the prompt.
+    pub media: Vec<Media>,
     /// This is present if foreign engines serve the model.
     pub foreign: Option<Arc<ForeignTerms>>,
 }
@@ -71,6 +72,11 @@ impl Job {
             return Some("routed experts");
         }
         (self.sampling.logprobs_mode != LogprobsMode::Raw).then_some("logprobs in any mode but raw_logprobs")
+    }
+
+    /// Whether it needs a worker with [`Capabilities::video_and_audio`](crate::Capabilities::video_and_audio).
+    pub fn has_video_or_audio(&self) -> bool {
+        self.media.iter().any(|item| item.kind != MediaKind::Image)
     }
 
     /// The prompt positions whose routed experts are among the prompt's outputs.
@@ -95,21 +101,26 @@ pub struct Adapter {
     pub digest: Vec<u8>,
 }
 
+/// An image, one tile of a video, or a clip of audio.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Image {
-    /// The encoded file.
+pub struct Media {
+    pub kind: MediaKind,
+    /// An image is its file. A video's tile is a PNG of its scaled frames, one below the other. Audio is mono samples
+    /// at the model's rate, as little-endian `f32`.
     pub data: Bytes,
-    /// With `length`, the span of the prompt that holds the image's placeholder tokens.
+    /// With `length`, the span of the prompt that holds its placeholder tokens.
     pub start: u32,
     pub length: u32,
-    /// The image's columns and rows of tokens. There are none for a model whose tiles are all alike.
+    /// Its columns and rows of tokens. There are none for a model whose tiles are all alike.
     pub grid: Option<(u32, u32)>,
+    /// See [`ImageGrid::time`](crate::ImageGrid::time).
+    pub time: Option<u32>,
 }
 
-impl Image {
-    /// Returns what the image adds to the names of pages.
+impl Media {
+    /// Returns what it adds to the names of pages.
     pub fn span(&self) -> MediaSpan {
         let span = MediaSpan::new(self.start as usize, self.length as usize, &self.data);
-        self.grid.map_or(span, |grid| span.with_grid(grid))
+        self.grid.map_or(span, |grid| span.with_grid(grid)).with_kind(self.kind, self.time)
     }
 }

@@ -26,12 +26,12 @@ mod worker;
 
 pub use adapters::{AdapterRecord, AdapterRegistry, MAX_ADAPTERS};
 pub use admin::{AbortScope, AdminCall, AdminReply};
-pub use baton_kv::PageCounts;
+pub use baton_kv::{MediaKind, PageCounts};
 pub use classifier::{Classifier, LabelActivation};
 pub use cost::StepCost;
 pub use event::{DraftStats, Event, Finish, Outcome, Prefilled, PromptOutputs, Token};
 pub use foreign::{ForeignGrammar, ForeignTerms, WorkerKind};
-pub use job::{Adapter, Image, Job, JobChoice};
+pub use job::{Adapter, Job, JobChoice, Media};
 pub use model::{ExpertShape, ModelInfo, ModelTask, SamplingDefaults};
 pub use order::{Assignment, AssignmentId, Order, Peer, PrefixSource, Room, RoomId, Route};
 pub use output::{Logprobs, LogprobsWanted, OutputSpec, Pick, RowOutput};

@@ -91,6 +91,9 @@ pub struct ImageGrid {
     pub start: u32,
     pub columns: u32,
     pub rows: u32,
+    /// This is set for a tile that goes on with the video of the grid before it. It then shares the rows and columns of
+    /// the video's first tile, and is this many positions later in time.
+    pub time: Option<u32>,
 }
 
 /// The vision encoder works on a tile in slices, each for some patches and part of a layer, so that steps can run
@@ -100,6 +103,8 @@ pub enum TileSlice {
     /// Begins a tile with its pixels, and abandons an unfinished one in the lane that its size gives it.
     First {
         width: usize,
+        /// The pixels are this many frames of a video, one after the other. An image is one.
+        frames: usize,
         rgb: Arc<[u8]>,
     },
     Next {

@@ -58,6 +58,8 @@ pub struct Capabilities {
     pub token_rules: bool,
     /// It gives routed experts, and logprobs in every mode. Workers of earlier releases would give none, and raw ones.
     pub training_outputs: bool,
+    /// It knows the kinds of media. Workers of earlier releases would take a video's tiles for images.
+    pub video_and_audio: bool,
 }
 
 impl Capabilities {
@@ -77,6 +79,7 @@ impl Default for Capabilities {
             training: true,
             token_rules: true,
             training_outputs: true,
+            video_and_audio: true,
         }
     }
 }

@@ -147,11 +147,11 @@ impl JobBatch {
 pub fn job_bytes(job: &Job) -> usize {
     let scored_ids: usize = job.output_logprobs.iter().chain(&job.prompt_logprobs).map(|it| it.ids.len()).sum();
     let biases = size_of_val(&*job.sampling.logit_bias);
-    let images: usize = job.images.iter().map(|image| image.data.len()).sum();
+    let media: usize = job.media.iter().map(|item| item.data.len()).sum();
     let texts = job.grammar.as_deref().map_or(0, str::len) + job.cache_salt.len() + job.request_id.len();
     size_of::<u32>() * (job.prompt.len() + job.stop_ids.len() + scored_ids)
         + biases
-        + images
+        + media
         + texts
         + token_rule_bytes(job)
 }

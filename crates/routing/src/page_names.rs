@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use baton_kv::{Namespace, PageName};
-use baton_protocol::{Image, Job, WorkerInfo};
+use baton_protocol::{Job, Media, WorkerInfo};
 
 /// Names pages as each arithmetic among the workers does. Hashing grows with the prompt, so a shell keeps a clone of
 /// this and uses it outside its lock.
@@ -36,7 +36,7 @@ impl PageNamer {
         if job.prompt_logprobs.is_some() {
             reusable = reusable.min(job.prompt_logprobs_from.saturating_sub(1) as usize);
         }
-        let media: Vec<_> = job.images.iter().map(Image::span).collect();
+        let media: Vec<_> = job.media.iter().map(Media::span).collect();
         let names = |worker: &WorkerInfo| {
             if worker.model.is_encoder {
                 return Arc::default();

@@ -82,6 +82,6 @@ impl PauseState {
         // Images were encoded by the old weights, so even pages that are computed again from them would be mixed.
         self.mode == Some(PauseMode::Keep)
             && self.weights.continues.iter().any(|digest| digest == earlier)
-            && job.spec.job().images.is_empty()
+            && job.spec.job().media.is_empty()
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use baton_kv::{MediaSpan, Namespace, PageName};
 use baton_protocol::{
-    Assignment, Image, ImageGrid, Job, JobChoice, Pooler, Pooling, Route, TenantWeight, ThinkingProgress,
+    Assignment, ImageGrid, Job, JobChoice, Media, Pooler, Pooling, Route, TenantWeight, ThinkingProgress,
 };
 
 use crate::timeouts;
@@ -46,7 +46,7 @@ pub struct JobSpec {
     pub root: PageName,
     kv_type: String,
     arithmetic: String,
-    /// One span for each of the job's images.
+    /// One span for each of the job's media items.
     pub media: Vec<MediaSpan>,
     pub(crate) grids: Vec<ImageGrid>,
     /// The images that no chunk may end inside.
@@ -65,7 +65,7 @@ impl JobSpec {
         check_against_model(&assignment.job, model)?;
         let is_local = matches!(assignment.route, Route::Local);
         require(is_local || !model.is_encoder, "an encoder has no KV to hand over")?;
-        let whole = model.whole_images.filter(|_| !assignment.job.images.is_empty());
+        let whole = model.whole_images.filter(|_| !assignment.job.media.is_empty());
         check_shape(&assignment.job, &assignment.route, whole.map_or(model.kv_tokens, |whole| whole.kv_tokens))?;
         let whole_images = whole.map(|whole| whole.find(&assignment.job, &assignment.route)).transpose()?;
         let job = &mut assignment.job;
@@ -88,14 +88,16 @@ impl JobSpec {
         penalized_prompt.sort_unstable();
         penalized_prompt.dedup();
         let progress = |choice: &JobChoice| Some(job.thinking_budget.as_ref()?.progress_after(&choice.generated));
-        let grid = |image: &Image| image.grid.map(|(columns, rows)| ImageGrid { start: image.start, columns, rows });
+        let grid = |image: &Media| {
+            image.grid.map(|(columns, rows)| ImageGrid { start: image.start, columns, rows, time: image.time })
+        };
         Ok(Self {
             tenant: assignment.tenant.weighted(),
             root: root(job, &model.weights, &model.kv_type, &model.arithmetic),
             kv_type: model.kv_type.clone(),
             arithmetic: model.arithmetic.clone(),
-            media: job.images.iter().map(Image::span).collect(),
-            grids: job.images.iter().filter_map(grid).collect(),
+            media: job.media.iter().map(Media::span).collect(),
+            grids: job.media.iter().filter_map(grid).collect(),
             whole_images: whole_images.unwrap_or_default(),
             penalized_prompt: penalized_prompt.into(),
             thinking: job.choices.iter().map(|choice| progress(choice).unwrap_or_default()).collect(),
@@ -186,15 +188,15 @@ fn check_against_model(job: &Job, model: &WorkerModel) -> Result<(), String> {
     let wants_states = job.hidden_states || job.embedding && !job.unnormalized;
     require(!model.classifies || !wants_states, "this checkpoint only classifies")?;
     require(model.has_experts || job.routed_experts_from.is_none(), "this model has no routed experts")?;
-    require(model.takes_images || job.images.is_empty(), "this model takes no images")?;
-    let is_inside = |image: &Image| image.start as usize + image.length as usize <= job.prompt.len();
-    require(job.images.iter().all(is_inside), "an image lies past the prompt")?;
-    let holds_grid = |image: &Image| {
+    require(model.takes_images || job.media.is_empty(), "this model takes no images")?;
+    let is_inside = |image: &Media| image.start as usize + image.length as usize <= job.prompt.len();
+    require(job.media.iter().all(is_inside), "an image lies past the prompt")?;
+    let holds_grid = |image: &Media| {
         image.grid.is_none_or(|(columns, rows)| (1..=image.length).contains(&columns.saturating_mul(rows)))
     };
-    require(job.images.iter().all(holds_grid), "an image's grid does not fit its tokens")?;
-    let follows = |pair: &[Image]| pair[0].start + pair[0].length <= pair[1].start;
-    require(job.images.windows(2).all(follows), "the images overlap, or are out of order")?;
+    require(job.media.iter().all(holds_grid), "an image's grid does not fit its tokens")?;
+    let follows = |pair: &[Media]| pair[0].start + pair[0].length <= pair[1].start;
+    require(job.media.windows(2).all(follows), "the images overlap, or are out of order")?;
     let budget_fits = job.thinking_budget.as_ref().is_none_or(|budget| budget.is_well_formed(model.vocab_size));
     require(budget_fits, "the thinking budget names a state or a token that does not exist")?;
     require(job.sampling.is_in_range(), "a sampling value is out of range")

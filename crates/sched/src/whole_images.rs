@@ -29,7 +29,7 @@ impl WholeImages {
     /// Finds a job's images, which must lie in order within its prompt, and refuses any that could never run whole.
     pub(crate) fn find(&self, job: &Job, route: &Route) -> Result<ImageRuns, String> {
         let mut runs = Vec::new();
-        for image in &job.images {
+        for image in &job.media {
             let mut end = image.start as usize;
             for run in job.prompt[end..][..image.length as usize].chunk_by(|a, b| a == b) {
                 end += run.len();

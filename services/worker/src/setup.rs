@@ -364,6 +364,7 @@ fn describe(
         token_rules: true,
         training: true,
         training_outputs: true,
+        video_and_audio: true,
         pairing: Some(Pairing {
             weights: info.weights.clone(),
             tokenizer: files.fingerprint(),

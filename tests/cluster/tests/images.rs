@@ -198,8 +198,9 @@ async fn an_image_whose_grid_is_wrong_fails_only_its_own_job() {
     // This leaves the image in the worker's caches, where another grid must not find it.
     cluster.router.generate(&about(1, &[png(48, 1)])).await;
     for (columns, rows, cause) in [(4, 9, "shape"), (0, 0, "shape"), (7, 7, "does not fit"), (6, 0, "does not fit")] {
-        let images = vec![internal::Image { data: png(48, 1).into(), start: 0, length: 36, columns, rows }];
-        let job = Job { prompt: vec![PLACEHOLDER; 36], images, embedding: true, ..Job::default() };
+        let media =
+            vec![internal::Media { data: png(48, 1).into(), length: 36, columns, rows, ..internal::Media::default() }];
+        let job = Job { prompt: vec![PLACEHOLDER; 36], media, embedding: true, ..Job::default() };
         let Some(event::Kind::Ended(ended)) = run_on(&worker, job, true).await.pop() else { panic!("no end") };
         assert!(ended.outcome() == Outcome::Invalid && ended.message.contains(cause), "{ended:?}");
     }
@@ -217,8 +218,8 @@ async fn a_bad_image_fails_only_its_own_job() {
         (png(60, 1), 4 * TILES as u32 + 1, "too many placeholders"),
     ];
     for (file, length, cause) in bad {
-        let images = vec![internal::Image { data: file.into(), length, ..internal::Image::default() }];
-        let job = Job { prompt: vec![PLACEHOLDER; length as usize], images, embedding: true, ..Job::default() };
+        let media = vec![internal::Media { data: file.into(), length, ..internal::Media::default() }];
+        let job = Job { prompt: vec![PLACEHOLDER; length as usize], media, embedding: true, ..Job::default() };
         let Some(event::Kind::Ended(ended)) = run_on(&worker, job, true).await.pop() else { panic!("no end") };
         assert!(ended.outcome() == Outcome::Invalid && ended.message.contains(cause), "{ended:?}");
     }

@@ -45,6 +45,7 @@ pub fn worker_info(model: &str, role: Role) -> WorkerInfo {
         device: "mock".into(),
         protocol: Some(PROTOCOL),
         training_outputs: true,
+        video_and_audio: true,
         pairing: Some(Pairing {
             weights: model.into(),
             kv_type: "bf16".into(),

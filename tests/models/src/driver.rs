@@ -8,8 +8,8 @@ use baton_engine::{Checkpoint, Engine, EngineInfo, EngineOptions, Result, TileEm
 use baton_kv::{BlockTable, PageId};
 use baton_media::{Processor, TileRun};
 use baton_protocol::{
-    AdapterId, AdapterInfo, Chunk, ImageGrid, LogprobsWanted, OutputSpec, Pick, RowOutput, StateSave, StateWork, Step,
-    TileSlice,
+    AdapterId, AdapterInfo, Chunk, ImageGrid, LogprobsWanted, MediaKind, OutputSpec, Pick, RowOutput, StateSave,
+    StateWork, Step, TileSlice,
 };
 
 /// Tokens that are all known beforehand.
@@ -87,14 +87,23 @@ impl Driver {
     pub fn add_image(&mut self, sequence: &mut Sequence, file: &[u8], span: Range<usize>) -> Result<()> {
         let processor = self.processor.clone().expect("the model takes no images");
         let grid = processor.grid(baton_media::measure(file).unwrap());
-        sequence.grids.extend(grid.map(|(columns, rows)| ImageGrid { start: span.start as u32, columns, rows }));
-        let tiles = processor.tiles(file, grid, || true).unwrap();
+        sequence.grids.extend(grid.map(|(columns, rows)| ImageGrid {
+            start: span.start as u32,
+            columns,
+            rows,
+            time: None,
+        }));
+        let tiles = processor.tiles(MediaKind::Image, file, grid, || true).unwrap();
         let tables = (0..self.info().groups.attention() as u32).map(|page| [PageId(page)][..].into()).collect();
         let other = Chunk { tokens: vec![1, 2], tables, ..Chunk::default() };
         let between = Step { chunks: vec![other], ..Step::default() };
-        for run in processor.runs(&sequence.tokens, span, grid) {
+        for run in processor.runs(MediaKind::Image, &sequence.tokens, span, grid) {
             let mut embeddings = TileEmbeddings::new(processor.tile_tokens(grid), self.info().hidden_size);
-            let mut slice = TileSlice::First { width: tiles[run.tile].width, rgb: tiles[run.tile].rgb.clone() };
+            let mut slice = TileSlice::First {
+                width: tiles[run.tile].width,
+                frames: tiles[run.tile].frames,
+                rgb: tiles[run.tile].rgb.clone(),
+            };
             while !embeddings
                 .extend(on_threads(&mut self.engines, |engine| engine.encode(slice.clone()))?.swap_remove(0))
             {

@@ -27,19 +27,24 @@ pub struct TokenPosition {
 
 impl TokenPosition {
     /// An image's tokens share one time, and count rows and columns from there. The text after it goes on from the
-    /// largest of those, so that an image takes only as many positions as its longer side has tokens.
+    /// largest of those, so that an image takes only as many positions as its longer side has tokens. The tiles
+    /// of a video may differ in their time alone.
     pub fn new(index: usize, grids: &[ImageGrid]) -> Self {
-        let mut skipped = 0;
+        // The token at `end` follows the grids so far, and has the position `next`.
+        let (mut end, mut next, mut origin) = (0, 0, 0);
         for grid in grids {
             let [start, columns, rows] = [grid.start, grid.columns, grid.rows].map(|number| number as usize);
             let Some(token) = index.checked_sub(start) else { break };
-            if token < columns * rows {
-                let time = start.saturating_sub(skipped);
-                return Self { index, axes: [time, time + token / columns, time + token % columns] };
+            if grid.time.is_none() {
+                origin = next + start.saturating_sub(end);
             }
-            skipped += (columns * rows).saturating_sub(columns.max(rows));
+            let time = origin + grid.time.unwrap_or(0) as usize;
+            if token < columns * rows {
+                return Self { index, axes: [time, origin + token / columns, origin + token % columns] };
+            }
+            (end, next) = (start + columns * rows, (origin + columns.max(rows)).max(time + 1));
         }
-        Self { index, axes: [index.saturating_sub(skipped); 3] }
+        Self { index, axes: [next + index - end; 3] }
     }
 
     pub fn of_step(step: &Step) -> Vec<Self> {
@@ -142,9 +147,16 @@ mod tests {
 
     #[test]
     fn each_image_takes_as_many_positions_as_its_longer_side() {
-        let grids = [ImageGrid { start: 1, columns: 3, rows: 2 }, ImageGrid { start: 8, columns: 2, rows: 2 }];
+        let grids = [(1, 3), (8, 2)].map(|(start, columns)| ImageGrid { start, columns, rows: 2, time: None });
         let axes: Vec<_> = (0..13).map(|index| TokenPosition::new(index, &grids).axes).collect();
         assert_eq!(axes[..7], [[0; 3], [1, 1, 1], [1, 1, 2], [1, 1, 3], [1, 2, 1], [1, 2, 2], [1, 2, 3]]);
         assert_eq!(axes[7..], [[4; 3], [5, 5, 5], [5, 5, 6], [5, 6, 5], [5, 6, 6], [7; 3]]);
+    }
+
+    #[test]
+    fn the_tiles_of_a_video_share_rows_and_columns() {
+        let grids = [(1, None), (3, Some(4))].map(|(start, time)| ImageGrid { start, columns: 2, rows: 1, time });
+        let axes: Vec<_> = (0..6).map(|index| TokenPosition::new(index, &grids).axes).collect();
+        assert_eq!(axes, [[0; 3], [1, 1, 1], [1, 1, 2], [5, 1, 1], [5, 1, 2], [6; 3]]);
     }
 }

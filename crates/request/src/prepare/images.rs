@@ -3,7 +3,7 @@
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use baton_media::{Expanded, Processor};
-use baton_protocol::Image;
+use baton_protocol::Media;
 use bytes::Bytes;
 
 use super::context::Preparation;
@@ -90,7 +90,7 @@ fn expand(prompt: &TokenizedPrompt, model: &ResolvedModel) -> Result<Expanded, A
 }
 
 /// Replaces each image token of the prompt by the tokens that stand for its image, and returns the job's images.
-pub fn expand_images(prompt: &mut TokenizedPrompt, model: &ResolvedModel) -> Result<Vec<Image>, ApiError> {
+pub fn expand_images(prompt: &mut TokenizedPrompt, model: &ResolvedModel) -> Result<Vec<Media>, ApiError> {
     if prompt.item.images.is_empty() {
         return Ok(Vec::new());
     }
@@ -103,7 +103,13 @@ pub fn expand_images(prompt: &mut TokenizedPrompt, model: &ResolvedModel) -> Res
     prompt.ids = expanded.tokens;
     let placed = files.into_iter().zip(expanded.spans).zip(expanded.grids);
     Ok(placed
-        .map(|((data, span), grid)| Image { data, start: span.start as u32, length: span.len() as u32, grid })
+        .map(|((data, span), grid)| Media {
+            data,
+            start: span.start as u32,
+            length: span.len() as u32,
+            grid,
+            ..Media::default()
+        })
         .collect())
 }
 

@@ -70,7 +70,7 @@ fn validate(
     let width = info.hidden_size;
     require!(outputs.dimensions.is_none_or(|wanted| wanted == width), "dimensions", "can only be the model's {width}");
 
-    let images = expand_images(&mut prompt, model)?;
+    let media = expand_images(&mut prompt, model)?;
     let prompt_tokens = prompt.ids.len() as u32;
     let (min_tokens, max_tokens) =
         if outputs.pooled.is_some() { (0, 0) } else { sampling.length(prompt_tokens, model.max_length, info)? };
@@ -120,7 +120,7 @@ fn validate(
         second_segment: prompt.second_segment,
         priority: prompt.item.priority,
         cache_salt: prompt.item.cache_salt,
-        images,
+        media,
         foreign: None,
         // The cluster fills this in, since failover may move the job to a newer version of its adapter.
         adapter: None,

@@ -71,6 +71,7 @@ impl RoutedJob {
             names: namer.names(&job, &terms.version.weights),
             adapter: job.adapter.clone(),
             has_token_rules: job.has_token_rules(),
+            has_video_or_audio: job.has_video_or_audio(),
             training_output: job.training_output(),
             tenant: terms.tenant.weighted(),
             priority: job.priority,

@@ -42,6 +42,7 @@ pub struct Demand {
     pub adapter: Option<Adapter>,
     /// It has bad words or a thinking budget, which not every worker obeys.
     pub has_token_rules: bool,
+    pub has_video_or_audio: bool,
     /// This names an output of the job that not every worker gives.
     pub training_output: Option<&'static str>,
     pub pins: PinnedWorkers,

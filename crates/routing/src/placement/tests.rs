@@ -248,6 +248,14 @@ fn token_rules_go_only_where_they_are_obeyed() {
 }
 
 #[test]
+fn video_and_audio_are_kept_from_workers_that_would_take_them_for_images() {
+    let (mut fleet, video) = (fleet(settings(), &[]), Demand { has_video_or_audio: true, ..demand(1, 100) });
+    join(&mut fleet, Role::Both, |profile| profile.capabilities.video_and_audio = false);
+    assert_eq!(place(&fleet, &video, &AttemptHistory::default()), Err(Unplaced::Outdated("video and audio")));
+    assert!(place(&fleet, &demand(1, 100), &AttemptHistory::default()).is_ok());
+}
+
+#[test]
 fn training_outputs_keep_both_halves_of_a_job_from_old_workers() {
     let (mut fleet, routed) =
         (fleet(settings(), &[]), Demand { training_output: Some("routed experts"), ..demand(1, 4000) });

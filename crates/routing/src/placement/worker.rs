@@ -223,7 +223,8 @@ impl WorkerState {
     pub(super) fn would_ignore(&self, demand: &Demand) -> Option<&'static str> {
         let capabilities = self.profile.capabilities;
         let rules = (demand.has_token_rules && !capabilities.token_rules).then_some("bad_words and a thinking budget");
-        rules.or(demand.training_output.filter(|_| !capabilities.training_outputs))
+        let media = (demand.has_video_or_audio && !capabilities.video_and_audio).then_some("video and audio");
+        rules.or(media).or(demand.training_output.filter(|_| !capabilities.training_outputs))
     }
 
     pub(super) fn intake(&self) -> u64 {

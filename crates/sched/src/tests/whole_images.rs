@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use baton_kv::{CacheGroups, CacheKind, PagePool};
-use baton_protocol::{Assignment, Image, Job, Outcome, Room};
+use baton_protocol::{Assignment, Job, Media, Outcome, Room};
 
 use super::rig::*;
 use crate::job::JobState;
@@ -27,11 +27,7 @@ fn pictured(first: u32, length: u32, runs: &[Range<usize>]) -> Job {
     for run in runs {
         prompt[run.clone()].fill(IMAGE_TOKEN);
         let end = prompt.len().min(run.end + 1);
-        job.images.push(Image {
-            start: run.start as u32 - 1,
-            length: (end + 1 - run.start) as u32,
-            ..Image::default()
-        });
+        job.media.push(Media { start: run.start as u32 - 1, length: (end + 1 - run.start) as u32, ..Media::default() });
     }
     Job { prompt: prompt.into(), ..job }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_protocol::{
-    Adapter, Assignment, Image, Job, JobChoice, LogprobsMode, LogprobsWanted, Order, Peer, PrefixSource, Room, RoomId,
-    Route, SamplingParams, Tenant, ThinkingAutomaton, ThinkingBudget, ThinkingState,
+    Adapter, Assignment, Job, JobChoice, LogprobsMode, LogprobsWanted, Media, MediaKind, Order, Peer, PrefixSource,
+    Room, RoomId, Route, SamplingParams, Tenant, ThinkingAutomaton, ThinkingBudget, ThinkingState,
 };
 
 use crate::internal::encoder_choice::Candidate;
@@ -101,10 +101,6 @@ impl From<Job> for proto::Job {
     fn from(job: Job) -> Self {
         let choice = |JobChoice { index, generated }| proto::Choice { index, generated };
         let wanted = |LogprobsWanted { top, ids }| proto::LogprobsWanted { top, ids };
-        let image = |Image { data, start, length, grid }| {
-            let (columns, rows) = grid.unwrap_or_default();
-            proto::Image { data, start, length, columns, rows }
-        };
         Self {
             request_id: job.request_id,
             prompt: job.prompt.to_vec(),
@@ -130,7 +126,7 @@ impl From<Job> for proto::Job {
             priority: job.priority,
             cache_salt: job.cache_salt,
             adapter: job.adapter.map(Into::into),
-            images: job.images.into_iter().map(image).collect(),
+            media: job.media.into_iter().map(Into::into).collect(),
         }
     }
 }
@@ -139,12 +135,6 @@ impl From<proto::Job> for Job {
     fn from(job: proto::Job) -> Self {
         let choice = |proto::Choice { index, generated }| JobChoice { index, generated };
         let wanted = |proto::LogprobsWanted { top, ids }| LogprobsWanted { top, ids };
-        let image = |proto::Image { data, start, length, columns, rows }| Image {
-            data,
-            start,
-            length,
-            grid: (columns > 0 || rows > 0).then_some((columns, rows)),
-        };
         Self {
             request_id: job.request_id,
             prompt: job.prompt.into(),
@@ -170,9 +160,33 @@ impl From<proto::Job> for Job {
             priority: job.priority,
             cache_salt: job.cache_salt,
             adapter: job.adapter.map(Into::into),
-            images: job.images.into_iter().map(image).collect(),
+            media: job.media.into_iter().map(Into::into).collect(),
             foreign: None,
         }
+    }
+}
+
+impl From<Media> for proto::Media {
+    fn from(Media { kind, data, start, length, grid, time }: Media) -> Self {
+        let kind = match kind {
+            MediaKind::Image => proto::MediaKind::Image,
+            MediaKind::Video => proto::MediaKind::Video,
+            MediaKind::Audio => proto::MediaKind::Audio,
+        };
+        let (columns, rows) = grid.unwrap_or_default();
+        Self { kind: kind.into(), data, start, length, columns, rows, time }
+    }
+}
+
+impl From<proto::Media> for Media {
+    fn from(item: proto::Media) -> Self {
+        let kind = match item.kind() {
+            proto::MediaKind::Image => MediaKind::Image,
+            proto::MediaKind::Video => MediaKind::Video,
+            proto::MediaKind::Audio => MediaKind::Audio,
+        };
+        let proto::Media { data, start, length, columns, rows, time, .. } = item;
+        Self { kind, data, start, length, grid: (columns > 0 || rows > 0).then_some((columns, rows)), time }
     }
 }
 

@@ -18,6 +18,7 @@ impl From<proto::WorkerInfo> for WorkerInfo {
                 token_rules: info.token_rules,
                 training: info.training,
                 training_outputs: info.training_outputs,
+                video_and_audio: info.video_and_audio,
                 ..Capabilities::default()
             },
             arithmetic: info.arithmetic,

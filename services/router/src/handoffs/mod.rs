@@ -98,8 +98,8 @@ impl Handoffs {
     ) -> Result<HandoffLeg, ApiError> {
         let (field, is_room) = (asked.field(), matches!(asked, HandoffAsked::Room(_)));
         require!(!model.info().is_foreign, field, "needs Baton's own workers, and other engines serve this model");
-        let images = jobs.iter().flat_map(|job| &job.images).map(|image| image.data.len());
-        let bytes = jobs.iter().map(|job| size_of_val(&*job.prompt)).chain(images).sum();
+        let media = jobs.iter().flat_map(|job| &job.media).map(|item| item.data.len());
+        let bytes = jobs.iter().map(|job| size_of_val(&*job.prompt)).chain(media).sum();
         let copies = jobs.to_vec();
         let digest = heavy_work.run(&options.tenant, bytes, move || Ok(prompts_digest(&copies))).await?;
         let issue = |name| {
@@ -175,7 +175,7 @@ fn prompts_digest(jobs: &[Job]) -> blake3::Hash {
     for job in jobs {
         absorb(&Vec::from_iter(job.prompt.iter().flat_map(|id| id.to_le_bytes())));
         absorb(job.cache_salt.as_bytes());
-        absorb(&Vec::from_iter(job.images.iter().flat_map(|image| image.span().digest)));
+        absorb(&Vec::from_iter(job.media.iter().flat_map(|item| item.span().digest)));
     }
     hasher.finalize()
 }

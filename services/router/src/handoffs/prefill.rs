@@ -52,7 +52,7 @@ impl HeldPrompts {
             sampling: job.sampling.clone(),
             priority: job.priority,
             cache_salt: job.cache_salt.clone(),
-            images: job.images.clone(),
+            media: job.media.clone(),
             ..Job::default()
         };
         let options = SubmitOptions {

@@ -50,6 +50,7 @@ impl WorkerLink for InProcessWorker {
                 training: false,
                 token_rules: false,
                 training_outputs: false,
+                video_and_audio: false,
                 ..Capabilities::default()
             },
             pairing: Pairing { page_tokens: 16, ..Pairing::default() },

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use baton_engine::TileEmbeddings;
 use baton_kv::PageName;
 use baton_media::{Processor, Tile, TileRun};
-use baton_protocol::{Image, ImageRows};
+use baton_protocol::{ImageRows, Media};
 use baton_sched::{JobSpec, WorkerJobId};
 
 use crate::background::RequestKey;
@@ -24,7 +24,7 @@ pub type TileKey = (ImageKey, usize);
 
 pub struct JobImages {
     pub request: RequestKey,
-    pub files: Vec<(ImageKey, Image)>,
+    pub files: Vec<(ImageKey, Media)>,
     /// Where each tile's tokens lie in the prompt, in order.
     runs: Vec<(ImageKey, TileRun)>,
     /// Which of those runs the coming chunk may reach.
@@ -43,10 +43,10 @@ pub struct JobImages {
 impl JobImages {
     pub fn new(id: WorkerJobId, spec: &JobSpec, processor: &Processor) -> Self {
         let (mut files, mut runs) = (Vec::new(), Vec::new());
-        for (span, image) in spec.media.iter().zip(&spec.job().images) {
+        for (span, image) in spec.media.iter().zip(&spec.job().media) {
             let key = ImageKey { root: spec.root, digest: span.digest };
             files.push((key, image.clone()));
-            let own = processor.runs(&spec.job().prompt, span.start..span.start + span.length, image.grid);
+            let own = processor.runs(image.kind, &spec.job().prompt, span.start..span.start + span.length, image.grid);
             runs.extend(own.into_iter().map(|run| (key, run)));
         }
         let embeddings = BTreeMap::new();

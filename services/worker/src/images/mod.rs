@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use baton_engine::{Engine, TileEmbeddings};
 use baton_media::{Processor, Tile};
-use baton_protocol::{Image, Outcome, Step, TenantId, TileSlice};
+use baton_protocol::{Media, Outcome, Step, TenantId, TileSlice};
 use baton_sched::{JobSpec, WorkerCore, WorkerJobId};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -242,7 +242,7 @@ impl ImageEncoder {
                     return Ok(true);
                 };
                 let tokens = self.processor.patches().tokens(pixels);
-                let slice = TileSlice::First { width: pixels.width, rgb: pixels.rgb.clone() };
+                let slice = TileSlice::First { width: pixels.width, frames: pixels.frames, rgb: pixels.rgb.clone() };
                 (tile, TileEmbeddings::new(tokens, engine.info().hidden_size), slice)
             }
         };
@@ -272,14 +272,14 @@ impl ImageEncoder {
 fn decode(
     processor: Processor,
     image: ImageKey,
-    file: Image,
+    file: Media,
     stop: CancellationToken,
     on_decoded: OnDecoded,
 ) -> impl FnMut() -> ControlFlow<()> + Send {
     move || {
         let is_wanted = || !stop.is_cancelled();
         if is_wanted() {
-            let tiles = guarded(|| processor.tiles(&file.data, file.grid, is_wanted));
+            let tiles = guarded(|| processor.tiles(file.kind, &file.data, file.grid, is_wanted));
             // Work that was stopped fails, and that error must not reach a later job that wants the same image.
             if is_wanted() {
                 on_decoded(image, tiles.map(Arc::from));

@@ -101,7 +101,9 @@ impl VisionEncoder {
     pub fn encode(&mut self, pass: &mut ForwardPass, slice: &TileSlice) -> Result<Option<TileRows>> {
         pass.note_progress();
         let lane = match slice {
-            TileSlice::First { width, rgb } => self.begin(Tile { width: *width, rgb: rgb.clone() })?,
+            TileSlice::First { width, frames, rgb } => {
+                self.begin(Tile { width: *width, frames: *frames, rgb: rgb.clone() })?
+            }
             TileSlice::Next { lane } => *lane,
         };
         let under_way = self.lanes.get_mut(lane).and_then(|lane| lane.under_way.take());
