@@ -35,4 +35,9 @@ impl StepBudget {
             chain_tokens,
         }
     }
+
+    /// Gives the budget of a step for which some stream waits.
+    pub fn beside_streams(self) -> Self {
+        Self { prefill_tokens: self.prefill_tokens.min(self.mixed_prefill_tokens), ..self }
+    }
 }

@@ -62,6 +62,7 @@ pub struct WorkerCore {
     cost: StepCost,
     last_step_end: Duration,
     chain_tokens: usize,
+    delays_other_streams: bool,
     role: Role,
     role_epoch: u64,
     /// Only routers act on this, so a job that was already on its way still runs.
@@ -84,6 +85,7 @@ impl WorkerCore {
             cost,
             last_step_end: Duration::ZERO,
             chain_tokens: 0,
+            delays_other_streams: false,
             role,
             role_epoch: 0,
             is_cordoned: false,
@@ -288,6 +290,11 @@ impl WorkerCore {
         self.chain_tokens = tokens;
     }
 
+    /// Says whether a worker that steps together with this one has streams. Prompts then spare them like its own.
+    pub fn set_delays_other_streams(&mut self, delays: bool) {
+        self.delays_other_streams = delays;
+    }
+
     /// Asks for the grammar masks that the next step needs.
     pub fn order_masks(&mut self, now: Duration) {
         self.scheduler.order_masks(now);
@@ -314,12 +321,9 @@ impl WorkerCore {
     fn budget(&self) -> StepBudget {
         let residents = self.scheduler.jobs().all().filter(|job| job.can_run()).flat_map(JobState::residents);
         let prompts = residents.filter(|(sequence, _)| !sequence.is_decoding() && sequence.unscheduled() > 0);
-        StepBudget::new(
-            &self.limits,
-            &self.cost,
-            prompts.map(|(_, kv)| kv.scheduled).max().unwrap_or(0),
-            self.chain_tokens,
-        )
+        let position = prompts.map(|(_, kv)| kv.scheduled).max().unwrap_or(0);
+        let budget = StepBudget::new(&self.limits, &self.cost, position, self.chain_tokens);
+        if self.delays_other_streams { budget.beside_streams() } else { budget }
     }
 
     /// Admits what fits, and returns the next step if there is work and the engine can take it. Steps must be answered in
@@ -517,6 +521,10 @@ impl WorkerCore {
 
     fn jobs(&self) -> impl Iterator<Item = &JobState> + Clone {
         self.scheduler.jobs().all().chain(self.compiling.values())
+    }
+
+    pub fn has_streams(&self) -> bool {
+        self.scheduler.jobs().has_streams()
     }
 
     pub fn job_count(&self) -> usize {

@@ -20,6 +20,18 @@ fn constrained() -> Assignment {
 }
 
 #[test]
+fn a_prompt_runs_in_short_steps_while_the_streams_of_another_rank_wait_for_them() {
+    let mut core = core();
+    start(&mut core, 1, local(job(0)));
+    let mut step_tokens = |delays| {
+        core.set_delays_other_streams(delays);
+        run_step(&mut core, NOW)[0].2
+    };
+    assert_eq!([true, false].map(&mut step_tokens), [LIMITS.min_prefill_tokens, LIMITS.prefill_tokens]);
+    assert!(core.has_streams());
+}
+
+#[test]
 fn what_can_never_fit_is_refused_at_entry() {
     let refusal = JobSpec::check(local(job(0)), &WorkerModel { kv_tokens: 12, ..model() }).unwrap_err();
     assert_eq!(refusal, "it needs KV for 13 tokens, and this worker holds 12");
