@@ -48,4 +48,4 @@ pub use training::{
     UPDATE_LOCK_LIFE, WeightsUpdate, check_weights_label,
 };
 pub use weights::{Pause, PauseMode, ServedWeights};
-pub use worker::{Capabilities, Mismatch, Pairing, ProtocolRange, WorkerInfo};
+pub use worker::{Capabilities, GroupRank, Mismatch, Pairing, ProtocolRange, WorkerInfo};

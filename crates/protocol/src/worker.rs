@@ -31,6 +31,16 @@ pub struct WorkerInfo {
     pub warning: String,
     /// The digest of its tokenizer and template files. If it is empty, a router fetches the files to find out.
     pub text_digest: String,
+    pub group: Option<GroupRank>,
+}
+
+/// A worker's place in a group whose ranks each have their own sequences. They step together, and end together.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct GroupRank {
+    /// A group takes a new id at every start.
+    pub id: String,
+    pub rank: u32,
+    pub ranks: u32,
 }
 
 impl WorkerInfo {

@@ -89,7 +89,8 @@ impl Balancer {
         if role == Role::Decode {
             givers.reverse();
         }
-        givers.retain(|worker| worker.profile().capabilities.admin);
+        // The ranks of a group step together, so one that took prompts would hold up the streams of the others.
+        givers.retain(|worker| worker.profile().capabilities.admin && worker.profile().group.is_none());
         let change =
             |worker: &&WorkerState| RoleChange { worker: worker.id(), role, if_epoch: worker.load().role_epoch };
         givers.iter().take(count).map(change).collect()
@@ -147,9 +148,11 @@ fn decode_demand(fleet: &Fleet, worker: &WorkerState) -> f64 {
 
 #[cfg(test)]
 mod tests {
+    use baton_protocol::GroupRank;
+
     use super::*;
     use crate::limits::TICK;
-    use crate::placement::tests::{fleet, report, settings};
+    use crate::placement::tests::{fleet, join, report, settings};
 
     /// Eight workers that share a load evenly, under some routers' balancers.
     struct Scene {
@@ -230,6 +233,17 @@ mod tests {
             let changes = (0..30).flat_map(|tick| balancer.observe(&fleet, TICK * tick));
             assert_eq!(changes.map(|change| change.role).collect::<Vec<_>>(), [short]);
         }
+    }
+
+    #[test]
+    fn the_ranks_of_a_group_keep_their_role() {
+        let (mut fleet, mut balancer) = (fleet(settings(), &[]), Balancer::default());
+        for group in [0, 1].map(|rank| Some(GroupRank { id: "g".into(), rank, ranks: 2 })).into_iter().chain([None]) {
+            join(&mut fleet, Role::Decode, |profile| profile.group = group);
+        }
+        report(&mut fleet, 0, |load| load.prefill_backlog = 500);
+        let changes: Vec<_> = (0..30).flat_map(|tick| balancer.observe(&fleet, TICK * tick)).collect();
+        assert_eq!(changes, [RoleChange { worker: WorkerId(2), role: Role::Prefill, if_epoch: 0 }]);
     }
 
     #[test]

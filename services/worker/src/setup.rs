@@ -397,5 +397,6 @@ fn describe(
         max_running: info.max_running as u32,
         max_waiting: args.engine.max_waiting as u32,
         slices: slices.iter().map(slicing::slice_to_wire).collect(),
+        group: None,
     }
 }

@@ -1,6 +1,6 @@
 //! The workers of one model, as one router sees them.
 
-use baton_protocol::{CacheChanges, Load, Role};
+use baton_protocol::{CacheChanges, GroupRank, Load, Role};
 
 use super::demand::{Demand, PinnedWorkers, Placement};
 use super::unreachable_pairs::UnreachablePairs;
@@ -50,15 +50,19 @@ impl Fleet {
     pub fn add(&mut self, profile: WorkerProfile, load: Load) -> WorkerId {
         let id = WorkerId(self.next_id);
         self.next_id += 1;
+        let group = profile.group.clone();
         // A worker on a GPU also caches pages in host memory, so it may have more than `kv_tokens` accounts for.
         let pages = self.settings.groups.pool_pages(profile.kv_tokens as usize).max(load.pages.total);
         self.workers.push(WorkerState::new(id, profile, self.settings.groups, pages));
         self.update_load(id, load);
+        self.count_ranks(group);
         id
     }
 
     pub fn remove(&mut self, id: WorkerId) {
+        let group = self.get(id).and_then(|worker| worker.profile().group.clone());
         self.workers.retain(|worker| worker.id() != id);
+        self.count_ranks(group);
     }
 
     pub fn set_presence(&mut self, id: WorkerId, presence: Presence) {
@@ -141,6 +145,16 @@ impl Fleet {
             return Err("the two workers have different weights".into());
         }
         Ok(PinnedWorkers { prefill, decode })
+    }
+
+    /// Tells each rank of a group how many of the others are missing, after one has come or gone.
+    fn count_ranks(&mut self, group: Option<GroupRank>) {
+        let Some(GroupRank { id, ranks, .. }) = group else { return };
+        let is_member = |worker: &WorkerState| worker.profile().group.as_ref().is_some_and(|group| group.id == id);
+        let present = self.workers.iter().filter(|worker| is_member(worker)).count() as u32;
+        for worker in self.workers.iter_mut().filter(|worker| is_member(worker)) {
+            worker.set_missing_ranks(ranks.saturating_sub(present));
+        }
     }
 
     fn reserve_on(&mut self, id: WorkerId, demand: &Demand, sequences: u32, cached_tokens: u32) -> LoadReservation {

@@ -20,7 +20,7 @@ pub fn settings() -> RoutingSettings {
     }
 }
 
-fn join(fleet: &mut Fleet, role: Role, change: impl FnOnce(&mut WorkerProfile)) -> WorkerId {
+pub fn join(fleet: &mut Fleet, role: Role, change: impl FnOnce(&mut WorkerProfile)) -> WorkerId {
     let mut profile = WorkerProfile {
         peer: Peer { id: fleet.workers().len().to_string(), ..Peer::default() },
         max_length: 8192,

@@ -44,7 +44,8 @@ pub fn locate_weights(
             || !has_begun && (wanted.weights.is_empty() || worker.once_ran(&wanted.weights))
             || has_begun && RouterBug::ResumesOnAnyWeights.is_planted()
     };
-    let fit = fleet.workers().iter().filter(|worker| {
+    let able = fleet.workers().iter().filter(|worker| worker.missing_ranks() == 0);
+    let fit = able.filter(|worker| {
         (holds(worker) || inherits(worker)) && worker.has_settings(wanted) && worker.is_equipped_for(demand)
     });
     let version = |weights: &ServedWeights| VersionKey { settings: wanted.settings, ..VersionKey::of(weights) };

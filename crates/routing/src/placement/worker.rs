@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use baton_kv::CacheGroups;
 use baton_protocol::{
-    Adapter, CacheChanges, Capabilities, Load, PauseMode, Peer, Role, ServedWeights, TenantId, TenantWeight, WorkerInfo,
+    Adapter, CacheChanges, Capabilities, GroupRank, Load, PauseMode, Peer, Role, ServedWeights, TenantId, TenantWeight,
+    WorkerInfo,
 };
 use rustc_hash::FxHashSet;
 
@@ -35,6 +36,7 @@ pub struct WorkerProfile {
     pub kv_tokens: u64,
     pub max_running: u32,
     pub max_waiting: u32,
+    pub group: Option<GroupRank>,
 }
 
 impl WorkerProfile {
@@ -50,6 +52,7 @@ impl WorkerProfile {
             kv_tokens: info.kv_tokens.max(1),
             max_running: info.max_running.max(1),
             max_waiting: info.max_waiting,
+            group: info.group.clone(),
         }
     }
 
@@ -100,6 +103,8 @@ pub struct WorkerState {
     adapters: FxHashSet<Adapter>,
     /// It refused a job because it is stopping, which unlike a cordon is never taken back.
     is_stopping: bool,
+    /// How many ranks of its group this router has no connection to.
+    missing_ranks: u32,
     work: WorkByTenant,
     /// The page names of prompts that it has been sent and has not computed yet.
     arriving: Vec<Arc<[u64]>>,
@@ -121,6 +126,7 @@ impl WorkerState {
             load: Load::default(),
             adapters: FxHashSet::default(),
             is_stopping: false,
+            missing_ranks: 0,
             work: WorkByTenant::default(),
             arriving: Vec::new(),
             intake: 0,
@@ -165,6 +171,11 @@ impl WorkerState {
         self.load.pause.is_some()
     }
 
+    /// A group can step only with all its ranks. One that lacks some is still starting, or about to end.
+    pub fn missing_ranks(&self) -> u32 {
+        self.missing_ranks
+    }
+
     /// Whether a new job would have to wait for a slot or for pages.
     pub fn is_full(&self) -> bool {
         self.load.queued > 0 || !self.has_space(1)
@@ -185,7 +196,7 @@ impl WorkerState {
     }
 
     pub(crate) fn takes_jobs(&self) -> bool {
-        !self.is_draining() && !self.is_paused()
+        !self.is_draining() && !self.is_paused() && self.missing_ranks == 0
     }
 
     pub(crate) fn free_slots(&self) -> u32 {
@@ -296,6 +307,10 @@ impl WorkerState {
 
     pub(super) fn set_presence(&mut self, presence: Presence) {
         self.presence = presence;
+    }
+
+    pub(super) fn set_missing_ranks(&mut self, count: u32) {
+        self.missing_ranks = count;
     }
 
     pub(super) fn mark_stopping(&mut self) {

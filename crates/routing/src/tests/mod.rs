@@ -1,5 +1,6 @@
 //! Short stories about one job, told through the dispatcher's inputs and actions.
 
+mod groups;
 mod halves;
 mod weights;
 

@@ -1,7 +1,7 @@
 //! A worker's description of itself, from the worker to a router.
 
 use baton_kv::{CacheGroups, CacheKind};
-use baton_protocol::{Capabilities, Pairing, ProtocolRange, WorkerInfo};
+use baton_protocol::{Capabilities, GroupRank, Pairing, ProtocolRange, WorkerInfo};
 
 use crate::internal as proto;
 
@@ -28,6 +28,7 @@ impl From<proto::WorkerInfo> for WorkerInfo {
             max_waiting: info.max_waiting,
             warning: info.warning,
             text_digest: info.text_digest,
+            group: info.group.map(|proto::GroupRank { id, rank, ranks }| GroupRank { id, rank, ranks }),
         }
     }
 }

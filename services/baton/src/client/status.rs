@@ -1,5 +1,7 @@
 //! `baton status`: the router's view of its workers, of versions and of each key's usage, as tables.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use baton_router::cluster::{AbsentModel, ClusterView, KeyUsage, RolloutView, VersionView, WorkerView};
 use clap::Args;
@@ -70,6 +72,7 @@ pub(super) fn describe_rollouts(rollouts: &[RolloutView]) -> Vec<String> {
 fn describe(view: &ClusterView) -> String {
     let mut lines =
         if view.workers.is_empty() { vec!["No workers.".to_owned()] } else { table(&WORKER_COLUMNS, &view.workers) };
+    lines.extend(describe_groups(&view.workers));
     let refusal = |worker: &WorkerView| Some(format!("{} gets no requests: {}", worker.id, worker.reason.as_ref()?));
     lines.extend(view.workers.iter().filter_map(refusal));
     let warning = |worker: &WorkerView| Some(format!("{} warns: {}", worker.id, worker.warning.as_ref()?));
@@ -97,6 +100,18 @@ fn describe(view: &ClusterView) -> String {
     lines.join("\n")
 }
 
+/// Gives a line for each group whose ranks are workers of their own.
+fn describe_groups(workers: &[WorkerView]) -> impl Iterator<Item = String> {
+    let mut groups = BTreeMap::<(&str, u32), BTreeMap<u32, &str>>::new();
+    for (worker, group) in workers.iter().filter_map(|worker| Some((worker, worker.group.as_ref()?))) {
+        groups.entry((&group.id, group.ranks)).or_default().insert(group.rank, &worker.id);
+    }
+    groups.into_iter().map(|((id, ranks), present)| {
+        let names: Vec<&str> = (0..ranks).map(|rank| present.get(&rank).copied().unwrap_or("missing")).collect();
+        format!("The ranks of group {id} step together: {}", names.join(", "))
+    })
+}
+
 fn table<T, const N: usize>(columns: &[Column<T>; N], entries: &[T]) -> Vec<String> {
     let mut rows = vec![columns.map(|(heading, _)| heading.to_owned())];
     rows.extend(entries.iter().map(|entry| columns.map(|(_, cell)| cell(entry))));
@@ -111,7 +126,19 @@ fn table<T, const N: usize>(columns: &[Column<T>; N], entries: &[T]) -> Vec<Stri
 
 #[cfg(test)]
 mod tests {
+    use baton_router::cluster::GroupView;
+
     use super::*;
+
+    #[test]
+    fn a_group_lists_its_ranks_in_order_and_shows_a_gap() {
+        let rank = |id: &str, rank| {
+            let group = Some(GroupView { id: "g".into(), rank, ranks: 3 });
+            WorkerView { id: id.into(), group, ..Default::default() }
+        };
+        let lines = Vec::from_iter(describe_groups(&[rank("a", 2), WorkerView::default(), rank("b", 0)]));
+        assert_eq!(lines, ["The ranks of group g step together: b, missing, a"]);
+    }
 
     #[test]
     fn columns_line_up_and_a_refusal_gives_its_reason() {

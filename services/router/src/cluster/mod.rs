@@ -80,7 +80,7 @@ use tokio_util::sync::CancellationToken;
 pub use training::{TrainedModel, UpdateOutcome, UpdateRequest};
 use training::{TrainingDesk, TrainingRecords};
 pub use usage::{KeyUsage, UsageByKey};
-pub use view::{AbsentModel, ClusterView, PagesView, StorageView, TransferView, Unreachable, WorkerView};
+pub use view::{AbsentModel, ClusterView, GroupView, PagesView, StorageView, TransferView, Unreachable, WorkerView};
 use worker_sets::WorkerSets;
 
 use crate::args::RoutingArgs;

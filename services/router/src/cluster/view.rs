@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use baton_protocol::{PageCounts, TransferTotals};
-use baton_routing::{Presence, Standing};
+use baton_protocol::{GroupRank, PageCounts, TransferTotals};
+use baton_routing::{Presence, Standing, WorkerState};
 use futures::future::join_all;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -57,10 +57,10 @@ pub struct WorkerView {
     pub id: String,
     pub role: String,
     /// `ready`, `cordoned`, `draining`, `unlisted` (gone from discovery), `unresponsive` (its figures are the last
-    /// known), `paused`, `standby` (its version has no share) or `refused` (it cannot pair with the workers of its
-    /// version).
+    /// known), `paused`, `standby` (its version has no share), `refused` (it cannot pair with the workers of its
+    /// version) or `incomplete` (the router lacks a rank of its group).
     pub state: String,
-    /// Why it is refused or on standby, or is paused though no trainer has asked for that.
+    /// Why it is refused, on standby or incomplete, or is paused though no trainer has asked for that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
     pub address: String,
@@ -85,6 +85,16 @@ pub struct WorkerView {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub storage: Option<StorageView>,
     pub adapters: Vec<String>,
+    /// This is absent unless it is a rank of a group with `--dp-attention`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<GroupView>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct GroupView {
+    pub id: String,
+    pub rank: u32,
+    pub ranks: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -152,6 +162,9 @@ async fn inspect(lineup: Lineup, member: SetMember) -> WorkerView {
         _ => (last_load, false),
     };
     let info = &worker.info;
+    let missing_ranks = set.read(|dispatcher| dispatcher.fleet().find(&info.id).map_or(0, WorkerState::missing_ranks));
+    let gap =
+        (missing_ranks > 0).then(|| format!("the router has no connection to {missing_ranks} of its group's ranks"));
     let state = match presence {
         _ if !answered => "unresponsive",
         _ if load.cordoned => "cordoned",
@@ -159,6 +172,7 @@ async fn inspect(lineup: Lineup, member: SetMember) -> WorkerView {
         _ if matches!(exclusion, Some(Exclusion::Refused(_))) => "refused",
         Presence::Quiet => "unresponsive",
         Presence::Unlisted => "unlisted",
+        Presence::Present if gap.is_some() => "incomplete",
         Presence::Present if load.pause.is_some() => "paused",
         Presence::Present if exclusion.is_some() => "standby",
         Presence::Present => "ready",
@@ -170,7 +184,7 @@ async fn inspect(lineup: Lineup, member: SetMember) -> WorkerView {
         id: info.id.clone(),
         role: load.role.name().into(),
         state: state.into(),
-        reason: load.training.behind.or(exclusion.as_ref().map(reason)),
+        reason: load.training.behind.or(exclusion.as_ref().map(reason)).or(gap),
         address: info.address.clone(),
         pid: info.pid,
         model: set.name.clone(),
@@ -190,5 +204,6 @@ async fn inspect(lineup: Lineup, member: SetMember) -> WorkerView {
             failures: totals.failures,
         }),
         adapters: load.adapters.into_iter().map(|adapter| adapter.name).collect(),
+        group: info.group.clone().map(|GroupRank { id, rank, ranks }| GroupView { id, rank, ranks }),
     }
 }

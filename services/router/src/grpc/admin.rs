@@ -44,7 +44,7 @@ fn adapter_status(refusal: Refusal) -> Status {
 }
 
 fn worker_load(worker: WorkerView) -> v1::WorkerLoad {
-    let WorkerView { id, model, role, state, running, waiting, pages, adapters, weight_version, .. } = worker;
+    let WorkerView { id, model, role, state, running, waiting, pages, adapters, weight_version, group, .. } = worker;
     v1::WorkerLoad {
         id,
         model,
@@ -59,6 +59,7 @@ fn worker_load(worker: WorkerView) -> v1::WorkerLoad {
         quarantined_pages: pages.quarantined as u64,
         adapters,
         weight_version,
+        group: group.map(|group| group.id).unwrap_or_default(),
     }
 }
 

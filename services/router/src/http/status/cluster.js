@@ -9,12 +9,15 @@ let rows = new Map();
 
 const cell = (...children) => element("td", "", ...children);
 const number = (text) => element("td", "number", text);
+/** The ranks of a group stay together. */
+const sortKey = ({ id, group }) => (group ? `${group.id} ${String(group.rank).padStart(3, "0")}` : id);
 
-function workerCells({ id, address, role, state, weight_version, device, kv_type, running, waiting, pages, transfer }) {
+function workerCells({ id, address, role, state, weight_version, device, kv_type, running, waiting, pages, transfer, group }) {
   const counts = PAGE_STATES.filter((name) => pages[name] || name !== "quarantined")
     .map((name) => `${figure(pages[name])} ${name.replace("_", " ")}`);
+  const place = group ? `${address} · rank ${group.rank} of ${group.id}` : address;
   return [
-    cell(element("code", "", id), element("small", "", address)),
+    cell(element("code", "", id), element("small", "", place)),
     cell(pill(role)),
     element("td", "state", pill(state)),
     cell(element("code", "", weight_version)),
@@ -29,7 +32,7 @@ function workerCells({ id, address, role, state, weight_version, device, kv_type
 }
 
 export function showWorkers({ workers, unreachable, absent_models, discovery_error, rollouts, rollout_error }) {
-  const sorted = workers.toSorted((a, b) => b.role.localeCompare(a.role) || a.id.localeCompare(b.id));
+  const sorted = workers.toSorted((a, b) => b.role.localeCompare(a.role) || sortKey(a).localeCompare(sortKey(b)));
   rows = new Map(sorted.map(({ id }) => [id, rows.get(id) ?? element("tr")]));
   sorted.forEach((worker) => update(rows.get(worker.id), workerCells(worker)));
   arrange(byId("workers"), [...rows.values()]);
