@@ -10,8 +10,8 @@ use baton_protocol::{OutputSpec, RowOutput, StateWork};
 use crate::state::check_states;
 use crate::tile::PAGE_TOKENS;
 use crate::{
-    Activation, Attention, Convolution, ConvolutionInputs, Epilogue, KeyIndex, KvPlace, MatrixPart, MatrixRecurrence,
-    ModelShapes, Norm, Result, Rotary, Routing, StageOpener, StagedMatrices, Storage, View, require,
+    Activation, Attention, Compression, Convolution, ConvolutionInputs, Epilogue, KeyIndex, KvPlace, MatrixPart,
+    MatrixRecurrence, ModelShapes, Norm, Result, Rotary, Routing, StageOpener, StagedMatrices, Storage, View, require,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -306,6 +306,13 @@ pub trait Backend: Send {
         self.norm(keys, &norms[1], keys)?;
         self.rotate_and_store(place, Some(rotary), queries, keys, Some(values))
     }
+
+    /// Stores the rows' tails, which are their values and then their gates. A row of `output` becomes the entry that
+    /// ends with that row, or zero if none does.
+    fn compress(&mut self, tails: View, compression: &Compression, output: View) -> Result<()>;
+
+    /// Stores the rows of `keys` with which an entry of `ratio` tokens ends.
+    fn store_entries(&mut self, keys: View, place: KvPlace, ratio: usize) -> Result<()>;
 
     /// Chooses the keys that each of the step's rows attends to. The rows' own index keys must have been stored.
     fn choose_keys(&mut self, queries: View, index: &KeyIndex) -> Result<()>;

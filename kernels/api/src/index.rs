@@ -51,6 +51,8 @@ pub struct KeyIndex {
     /// This many blocks up to a row's own are always chosen. Blocks of several keys need at least one.
     pub local_blocks: usize,
     pub chosen: ChosenKeys,
+    /// With this, the keys are [entries](crate::Entries), and a row scores those that are complete. A block is one entry.
+    pub ratio: Option<usize>,
 }
 
 impl ChosenKeys {
@@ -64,6 +66,11 @@ impl ChosenKeys {
 }
 
 impl KeyIndex {
+    /// Returns the number of the last key that a row scores, if it has any.
+    pub fn last_key(&self, position: usize) -> Option<usize> {
+        ((position + 1) / self.ratio.unwrap_or(1)).checked_sub(1)
+    }
+
     /// Checks the index against a step whose longest sequence has `tokens` tokens, and returns a cell's query heads.
     pub fn check(&self, kv: &KvHeads, queries: View, tokens: usize) -> Result<usize> {
         self.chosen.check(kv, queries.rows)?;
@@ -73,6 +80,7 @@ impl KeyIndex {
         let fits = value_dim == 0 && heads > 0 && queries.columns == heads * kv_heads * key_dim;
         require!(fits, "{queries:?} does not fit {self:?}");
         require!((usize::from(block > 1)..=top).contains(&self.local_blocks), "{self:?} has the wrong local blocks");
+        require!(self.ratio.is_none() || block == 1, "entries are chosen one by one, not in blocks of {block}");
         require!(tokens.div_ceil(block) <= MOST_BLOCKS, "an index takes {MOST_BLOCKS} blocks of keys at most");
         Ok(heads)
     }

@@ -47,6 +47,11 @@ impl KvPlace {
     }
 
     pub fn within(self, pages: &PageLayout) -> Result<KvHeads> {
+        self.sized(pages, PageLayout::head_bytes)
+    }
+
+    /// Does the same for heads that each take `head_bytes` of a cell.
+    pub(crate) fn sized(self, pages: &PageLayout, head_bytes: impl Fn(&PageLayout) -> usize) -> Result<KvHeads> {
         let whole = CellHeads { offset: 0, count: 1, key_dim: pages.key_dim, value_dim: pages.value_dim };
         let CellHeads { offset, count, key_dim, value_dim } = self.heads.unwrap_or(whole);
         let cell = pages.head_bytes();
@@ -54,7 +59,7 @@ impl KvPlace {
         let is_aligned = key_dim.is_multiple_of(2) && offset.is_multiple_of(TILE_ALIGNMENT);
         require!(is_sane && is_aligned, "{self:?} cannot lie in cells of {cell} bytes");
         let layout = PageLayout { layers: 1, kv_heads: pages.kv_heads * count, key_dim, value_dim, ..*pages };
-        let bytes = count * layout.head_bytes();
+        let bytes = count * head_bytes(&layout);
         require!(offset + bytes <= cell, "{self:?} does not fit in cells of {cell} bytes");
         let (group, slot) = pages.locate(self.layer);
         Ok(KvHeads { group, layout, per_cell: count, gap: cell - bytes, first: slot * pages.layer_bytes() + offset })

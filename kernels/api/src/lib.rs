@@ -4,6 +4,7 @@
 //! bit-identical.
 
 mod backend;
+mod compression;
 mod error;
 mod host_memory;
 mod index;
@@ -21,6 +22,7 @@ pub use backend::{
     Backend, Broadcast, KEPT_SAMPLES, Lookup, MatrixId, PageWork, RowToken, SequenceRows, gate_halves,
     gate_in_two_steps,
 };
+pub use compression::{Compression, Entries, EntryHeads, EntryReach, TailPiece, TailPlace};
 pub use error::{Error, Result};
 pub use host_memory::{HostRoom, host_memory_bytes};
 pub use index::{ChosenKeys, KeyIndex, Sparsity};

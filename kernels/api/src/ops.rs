@@ -2,7 +2,7 @@
 
 use baton_kv::KvType;
 
-use crate::{ChosenKeys, KvHeads, KvPlace, Result, View, require};
+use crate::{ChosenKeys, Entries, KvHeads, KvPlace, Result, View, require};
 
 /// Says how a product reaches its output: `output = (product + bias) * scale`, plus the old output if `accumulate`.
 #[derive(Clone, Copy, Debug)]
@@ -104,6 +104,8 @@ pub struct Attention {
     pub bidirectional: bool,
     /// With this, a row sees only the keys that an index chose.
     pub chosen: Option<ChosenKeys>,
+    /// A row sees these too, before the tokens of its window.
+    pub entries: Option<Entries>,
 }
 
 impl Attention {
@@ -119,6 +121,7 @@ impl Attention {
             sinks: None,
             bidirectional: false,
             chosen: None,
+            entries: None,
         }
     }
 
@@ -135,6 +138,8 @@ impl Attention {
 pub enum ExpertScoring {
     Softmax,
     Sigmoid,
+    /// `sqrt(ln(1 + exp(x)))`.
+    SqrtSoftplus,
 }
 
 /// How router logits become a choice of experts. Ties go to the lowest index.
@@ -154,6 +159,8 @@ pub struct Routing {
     pub scale: f32,
     /// This row has a last factor for each expert's weight.
     pub expert_scales: Option<View>,
+    /// This has the numbers of each row's experts, in `top_k` columns. The scores then only weigh them.
+    pub fixed: Option<View>,
 }
 
 impl Routing {
@@ -169,6 +176,7 @@ impl Routing {
             normalize: false,
             scale: 1.0,
             expert_scales: None,
+            fixed: None,
         }
     }
 }

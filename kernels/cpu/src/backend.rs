@@ -5,15 +5,16 @@ use std::sync::atomic::AtomicU64;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
-    Activation, Attention, Backend, Convolution, ConvolutionInputs, Epilogue, Error, KeyIndex, KvHeads, KvPlace,
-    Lookup, MatrixId, MatrixPart, MatrixRecurrence, Norm, PageWork, Result, Rotary, Routing, RowToken, SequenceRows,
-    StageOpener, StagedMatrices, Storage, View, gate_halves, gate_in_two_steps, require,
+    Activation, Attention, Backend, Compression, Convolution, ConvolutionInputs, Epilogue, Error, KeyIndex, KvHeads,
+    KvPlace, Lookup, MatrixId, MatrixPart, MatrixRecurrence, Norm, PageWork, Result, Rotary, Routing, RowToken,
+    SequenceRows, StageOpener, StagedMatrices, Storage, View, gate_halves, gate_in_two_steps, require,
 };
 use baton_kv::{KvMemory, KvType, PageId, PageLayout};
 use baton_protocol::{OutputSpec, Pick, RowOutput};
 
 use crate::attention::{KeyChooser, PagedAttention};
 use crate::buffers::{CpuBuffers, CpuRows};
+use crate::compression::{CpuCompression, store_entries};
 use crate::convolution::CpuConvolution;
 use crate::cores::{CoreShare, CoreUse};
 use crate::isa::{DetectedIsa, Isa};
@@ -449,8 +450,18 @@ impl Backend for CpuBackend {
         })
     }
 
+    fn compress(&mut self, tails: View, compression: &Compression, output: View) -> Result<()> {
+        CpuCompression::new(attached(&self.pages)?, compression, &self.buffers, tails, output)?
+            .run(self.isa, &self.pool);
+        Ok(())
+    }
+
+    fn store_entries(&mut self, keys: View, place: KvPlace, ratio: usize) -> Result<()> {
+        store_entries(attached(&self.pages)?, &self.buffers, keys, place, ratio)
+    }
+
     fn choose_keys(&mut self, queries: View, index: &KeyIndex) -> Result<()> {
-        let (pages, _) = pages_with(&self.pages, index.place)?;
+        let pages = attached(&self.pages)?;
         KeyChooser::new(pages, index, &self.buffers, queries)?.run(self.isa, &self.pool, &mut self.scratch);
         Ok(())
     }

@@ -49,7 +49,7 @@ unsafe fn store_tiles<T>(
 
 /// Rounds to the nearest bfloat16, with ties to even. It avoids the branches of a general conversion.
 #[inline(always)]
-fn round(value: f32) -> u16 {
+pub fn round(value: f32) -> u16 {
     let bits = value.to_bits();
     (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16
 }

@@ -6,6 +6,7 @@ mod attention;
 mod backend;
 mod buffers;
 mod cell;
+mod compression;
 mod convolution;
 mod cores;
 mod isa;

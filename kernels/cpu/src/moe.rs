@@ -30,10 +30,12 @@ fn best(values: &[f32], count: usize) -> Vec<usize> {
     indices
 }
 
-/// Fills one row's slots. `bias` and `expert_scales` are the values of the routing's rows.
-fn choose(logits: &[f32], routing: &Routing, [bias, expert_scales]: [Option<&[f32]>; 2], slots: &mut [(usize, f32)]) {
+/// Fills one row's slots. `rows` are the values of the routing's `bias`, `expert_scales` and `fixed`.
+fn choose(logits: &[f32], routing: &Routing, rows: [Option<&[f32]>; 3], slots: &mut [(usize, f32)]) {
+    let [bias, expert_scales, fixed] = rows;
     let scores: Vec<f32> = match routing.scoring {
         ExpertScoring::Sigmoid => logits.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect(),
+        ExpertScoring::SqrtSoftplus => logits.iter().map(|x| (x.max(0.0) + (-x.abs()).exp().ln_1p()).sqrt()).collect(),
         ExpertScoring::Softmax => {
             let peak = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
             let weights: Vec<f32> = logits.iter().map(|logit| (logit - peak).exp()).collect();
@@ -51,7 +53,10 @@ fn choose(logits: &[f32], routing: &Routing, [bias, expert_scales]: [Option<&[f3
             group.fill(f32::NEG_INFINITY);
         }
     }
-    let chosen = best(&merits, routing.top_k);
+    let chosen = match fixed {
+        Some(numbers) => numbers.iter().map(|&number| (number as usize).min(logits.len() - 1)).collect(),
+        None => best(&merits, routing.top_k),
+    };
     let total = if routing.normalize { chosen.iter().map(|&i| scores[i]).sum::<f32>() + 1e-20 } else { 1.0 };
     for (slot, expert) in slots.iter_mut().zip(chosen) {
         *slot = (expert, scores[expert] / total * routing.scale * expert_scales.map_or(1.0, |scales| scales[expert]));
@@ -66,11 +71,12 @@ impl ExpertRoutes {
         require!((1..=candidates).contains(&top_k), "cannot choose {top_k} of {candidates} experts");
         let by_expert = |row| buffers.optional_input(row, [1, experts], logits);
         let by_expert = [by_expert(routing.bias)?, by_expert(routing.expert_scales)?];
-        let by_expert = by_expert.each_ref().map(|row| row.as_ref().map(|row| row.get(0)));
+        let [bias, scales] = by_expert.each_ref().map(|row| row.as_ref().map(|row| row.get(0)));
+        let fixed = buffers.optional_input(routing.fixed, [logits.rows, top_k], logits)?;
         let (mut slots, logits) = (vec![(0, 0.0); logits.rows * top_k], buffers.resolve(logits)?);
         pool.run_each(slots.chunks_mut(TASK_ROWS * top_k), |task, slots| {
             for (row, slots) in (task * TASK_ROWS..).zip(slots.chunks_mut(top_k)) {
-                choose(logits.get(row), routing, by_expert, slots);
+                choose(logits.get(row), routing, [bias, scales, fixed.as_ref().map(|it| it.get(row))], slots);
             }
         });
         let mut sorted: Vec<u32> = (0..slots.len() as u32).collect();

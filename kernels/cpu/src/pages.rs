@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{Error, KvHeads, KvPlace, PageWork, Result, StatePlace, require};
+use baton_kernels::{EntryHeads, Error, KvHeads, KvPlace, PageWork, Result, StatePlace, require};
 use baton_kv::{BlockTable, KvMemory, PageAccessError, PageId, PageLayout, PageReadGuard, PageWriteGuard};
 use baton_protocol::StateWork;
 
@@ -93,9 +93,28 @@ impl StepPages {
         Ok(heads)
     }
 
-    /// Returns the first position that a run still has of some heads.
-    pub fn first_position(&self, run: &SequenceRun, heads: &KvHeads) -> usize {
-        self.tables[run.table + heads.group].first * PAGE_TOKENS
+    /// Finds entries, of which every run must have all.
+    pub fn entries(&self, place: KvPlace, ratio: usize) -> Result<EntryHeads> {
+        let heads = EntryHeads::new(place, ratio, self.layout())?;
+        require!(heads.kv.group < self.groups, "no pages for layer {}", place.layer);
+        let is_whole = self.runs.iter().all(|run| self.first_position(run, heads.kv.group) == 0);
+        require!(is_whole, "a row sees entries before its block table");
+        Ok(heads)
+    }
+
+    pub fn groups(&self) -> usize {
+        self.groups
+    }
+
+    /// Returns the first position that a run still has in a group.
+    pub fn first_position(&self, run: &SequenceRun, group: usize) -> usize {
+        self.tables[run.table + group].first * PAGE_TOKENS
+    }
+
+    /// Returns the start of the page in which a group has one of a run's positions.
+    pub fn page_at(&self, run: &SequenceRun, group: usize, position: usize) -> *mut u8 {
+        assert!(group < self.groups && position < run.end());
+        self.start(self.tables[run.table + group].page(position / PAGE_TOKENS))
     }
 
     /// Takes guards on the step's pages, and makes its copies. After an error the step has no rows.

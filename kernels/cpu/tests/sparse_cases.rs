@@ -137,8 +137,13 @@ impl SparseCase {
         let after = PageLayout { key_dim: DIM, ..self.layout() }.head_bytes();
         let chosen = ChosenKeys { sparsity: self.sparsity, blocks: rig.blank(rows, self.cells * self.sparsity.top) };
         let attention = Attention::new(place(0, DIM, if self.is_latent { 0 } else { DIM }), GROUP, 0.3);
-        let index =
-            KeyIndex { place: place(after, INDEX_DIM, 0), weights: None, local_blocks: self.local_blocks, chosen };
+        let index = KeyIndex {
+            place: place(after, INDEX_DIM, 0),
+            weights: None,
+            local_blocks: self.local_blocks,
+            chosen,
+            ratio: None,
+        };
         (Attention { chosen: Some(chosen), ..attention }, index)
     }
 

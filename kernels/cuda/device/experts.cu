@@ -5,7 +5,9 @@ constexpr u32 MAX_EXPERTS = 1024;
 
 struct Routing {
     const float *bias, *expert_scales;
-    u32 use_sigmoid, top_k, groups, top_groups, group_score_experts, normalize;
+    Rows fixed;
+    enum Scoring : u32 { SOFTMAX, SIGMOID, SQRT_SOFTPLUS } scoring;
+    u32 top_k, groups, top_groups, group_score_experts, normalize;
     float scale;
     u32 padding;
 };
@@ -47,21 +49,30 @@ KERNEL(route, 256, Rows logits, Routing routing, u32* chosen, float* weights) {
     u32 experts = logits.columns, first_slot = blockIdx.x * routing.top_k;
 
     float top = -infinity(), total = 0.f;
-    if (!routing.use_sigmoid) {
+    if (routing.scoring == Routing::SOFTMAX) {
         for (u32 expert = threadIdx.x; expert < experts; expert += blockDim.x) top = fmaxf(top, row[expert]);
         top = block_reduce(top, Max{});
         for (u32 expert = threadIdx.x; expert < experts; expert += blockDim.x) total += expf(row[expert] - top);
         total = block_reduce(total, Sum{});
     }
     for (u32 expert = threadIdx.x; expert < experts; expert += blockDim.x) {
-        scores[expert] = routing.use_sigmoid ? sigmoid(row[expert]) : expf(row[expert] - top) / total;
+        float logit = row[expert];
+        scores[expert] = routing.scoring == Routing::SOFTMAX   ? expf(logit - top) / total
+                         : routing.scoring == Routing::SIGMOID ? sigmoid(logit)
+                                                               : sqrtf(fmaxf(logit, 0.f) + log1pf(expf(-fabsf(logit))));
         keys[expert] = sort_key(routing.bias ? scores[expert] + routing.bias[expert] : scores[expert]);
     }
     __syncthreads();
     if (routing.groups > 1) keep_best_groups(keys, experts, routing);
 
-    for (u32 expert = threadIdx.x; expert < experts; expert += blockDim.x) {
-        u32 rank = rank_among(keys, experts, expert);
+    // With fixed experts a thread takes a slot, and otherwise an expert.
+    for (u32 index = threadIdx.x; index < (routing.fixed.data ? routing.top_k : experts); index += blockDim.x) {
+        u32 expert = index, rank = index;
+        if (routing.fixed.data) {
+            expert = u32(fminf(fmaxf(routing.fixed.floats(blockIdx.x)[index], 0.f), float(experts - 1)));
+        } else {
+            rank = rank_among(keys, experts, expert);
+        }
         if (rank >= routing.top_k) continue;
         chosen[first_slot + rank] = expert, best[rank] = scores[expert];
         factors[rank] = routing.expert_scales ? routing.expert_scales[expert] : 1.f;

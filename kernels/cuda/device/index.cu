@@ -1,4 +1,5 @@
 // Chooses the keys that each row of sparse attention sees, and copies those into pages of their own.
+#include "entries.cuh"
 #include "softmax.cuh"
 
 constexpr u32 SCORE_THREADS = 128, SCORED_KEYS = 1024, CHOOSE_THREADS = 256, GATHER_THREADS = 256;
@@ -13,7 +14,9 @@ struct Sparse {
     Layer layer;
     const SparseRow* rows;
     const u32* block_tables;
-    u32 kv_heads, block, top, padding;
+    u32 kv_heads, block, top;
+    // Unless this is 0 the keys are entries, and a row's position is the number of its last.
+    u32 ratio;
 
     DEVICE SparseRow row() const { return rows[blockIdx.x / kv_heads]; }
     DEVICE u32 kv_head() const { return blockIdx.x % kv_heads; }
@@ -22,6 +25,16 @@ struct Sparse {
         return layer.head(block_tables[row.block_table + position / PAGE_TOKENS], kv_head());
     }
 };
+
+// Returns one pair of dimensions of two entries, from `first` on. The last stands for those after it.
+DEVICE uint2 index_entries(const Sparse& sparse, SparseRow row, u32 first, u32 pair) {
+    auto of = [&](u32 number) {
+        Entry entry =
+            find_entry(sparse.layer, sparse.block_tables, row.block_table, min(number, row.position), sparse.ratio);
+        return entry.pair(sparse.layer, pair);
+    };
+    return {of(first), of(first + 1)};
+}
 
 // Returns one pair of dimensions of tokens 2g and 2g + 1 of a key tile.
 DEVICE uint2 index_keys(const Layer& layer, const char* head, u32 pair) {
@@ -58,14 +71,16 @@ KERNEL(score_keys, SCORE_THREADS, Sparse sparse, Rows queries, Rows weights, flo
 
     u32 g = lane() / 4, t = lane() % 4, end = min(first_key + SCORED_KEYS, row.position + 1);
     for (u32 key = first_key + warp() * PAGE_TOKENS; key < end; key += SCORE_THREADS / WARP * PAGE_TOKENS) {
-        const char* keys = sparse.head(row, key);
+        const char* tile = sparse.ratio ? nullptr : sparse.head(row, key);
+        auto keys = [&](u32 pair) {
+            return tile ? index_keys(sparse.layer, tile, pair) : index_entries(sparse, row, key + 2 * g, pair);
+        };
         float sums[4] = {};
         for (u32 head = g; head < padded_heads; head += 16) {
             const u32 *low = staged + head * stride, *high = low + 8 * stride;
             Scores products = {};
             for (u32 pair = t; pair < pairs; pair += 8) {
-                products.add({low[pair], high[pair], low[pair + 4], high[pair + 4]},
-                             index_keys(sparse.layer, keys, pair), index_keys(sparse.layer, keys, pair + 4));
+                products.add({low[pair], high[pair], low[pair + 4], high[pair + 4]}, keys(pair), keys(pair + 4));
             }
 #pragma unroll
             for (u32 i = 0; i < 4; i++) {

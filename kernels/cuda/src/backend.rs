@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use baton_kernels::{
-    Activation, Attention, Backend, Broadcast, Convolution, ConvolutionInputs, Epilogue, Error, KeyIndex, KvPlace,
-    Lookup, MatrixId, MatrixPart, MatrixRecurrence, ModelShapes, Norm, PageWork, Result, Rotary, Routing, RowToken,
-    StageOpener, StagedMatrices, Storage, View, require,
+    Activation, Attention, Backend, Broadcast, Compression, Convolution, ConvolutionInputs, Epilogue, Error, KeyIndex,
+    KvPlace, Lookup, MatrixId, MatrixPart, MatrixRecurrence, ModelShapes, Norm, PageWork, Result, Rotary, Routing,
+    RowToken, StageOpener, StagedMatrices, Storage, View, require,
 };
 use baton_kv::{KvMemory, PageId, PageLayout};
 use baton_protocol::{OutputSpec, RowOutput};
@@ -29,7 +29,7 @@ use crate::ops::convolution::convolve;
 use crate::ops::experts::ExpertState;
 use crate::ops::outputs::StepOutputs;
 use crate::ops::recurrence::recur;
-use crate::ops::{all_gather, attention, dense, index, matmul, rows, store};
+use crate::ops::{all_gather, attention, compression, dense, index, matmul, rows, store};
 use crate::pool::GpuPagePool;
 use crate::queue::{ComputeQueue, DEPTH, DeviceScratch, FRAMES};
 use crate::stage;
@@ -408,6 +408,14 @@ impl Backend for CudaBackend {
     fn norm_and_store(&mut self, place: KvPlace, norms: &[Norm; 2], rotary: Rotary, qkv: [View; 3]) -> Result<()> {
         let pool = planned(&self.pool, self.building)?;
         store::rotate_and_store(&self.device, pool, place, Some(norms), Some(rotary), [qkv[0], qkv[1]], Some(qkv[2]))
+    }
+
+    fn compress(&mut self, tails: View, settings: &Compression, output: View) -> Result<()> {
+        compression::compress(&mut self.device, planned(&self.pool, self.building)?, tails, settings, output)
+    }
+
+    fn store_entries(&mut self, keys: View, place: KvPlace, ratio: usize) -> Result<()> {
+        compression::store_entries(&mut self.device, planned(&self.pool, self.building)?, keys, place, ratio)
     }
 
     fn choose_keys(&mut self, queries: View, index: &KeyIndex) -> Result<()> {

@@ -27,6 +27,7 @@ kernels! {
     rotate_and_store, set_entries, checksum,
     convolve, recur_128, recur_256,
     score_keys, choose_blocks, gather_keys,
+    store_tails, weigh_tails, store_entries, gather_entries,
     scan_logits, count_digit, weigh_logits, scale_logits, pick_token, rank_logits,
     fill_random, find_difference,
 }

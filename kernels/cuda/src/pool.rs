@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{Error, KvHeads, KvPlace, PageWork, Result, SequenceRows, StatePlace, require};
+use baton_kernels::{EntryHeads, Error, KvHeads, KvPlace, PageWork, Result, SequenceRows, StatePlace, require};
 use baton_kv::{KvMemory, KvType, PageId, PageLayout};
 use bytemuck::{Pod, Zeroable};
 
@@ -121,7 +121,22 @@ impl GpuPagePool {
 
     /// Returns where a layer's heads lie in every page, and the step's plan for the layer's group.
     pub fn layer(&self, place: KvPlace) -> Result<(KvHeads, GpuLayer, &GroupPlan)> {
-        let heads = place.within(&self.layout)?;
+        self.find(place, place.within(&self.layout)?)
+    }
+
+    /// Does the same for entries, of which every sequence must have all.
+    pub fn entries(&self, place: KvPlace, ratio: usize) -> Result<(EntryHeads, GpuLayer, &GroupPlan)> {
+        let heads = EntryHeads::new(place, ratio, &self.layout)?;
+        let (_, layer, group) = self.find(place, heads.kv)?;
+        require!(group.widest_window == usize::MAX, "a row sees entries before its block table");
+        Ok((heads, layer, group))
+    }
+
+    pub fn groups(&self) -> &[GroupPlan] {
+        &self.groups
+    }
+
+    fn find(&self, place: KvPlace, heads: KvHeads) -> Result<(KvHeads, GpuLayer, &GroupPlan)> {
         require!(heads.group < self.groups.len(), "the step has no pages for layer {}", place.layer);
         require!(heads.layout.value_dim.is_multiple_of(2), "the CUDA kernels cannot use heads of {place:?}");
         let layer = GpuLayer {

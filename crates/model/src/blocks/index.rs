@@ -95,6 +95,8 @@ impl Indexer {
         let rotary = rotary.map(|rotary| Rotary { interleaved: self.interleaved, ..rotary });
         pass.backend.rotate_and_store(self.place, rotary, queries, keys, None)?;
         let (weights, local_blocks) = ((weights.columns > 0).then_some(weights), self.local_blocks);
-        Ok(pass.backend.choose_keys(queries, &KeyIndex { place: self.place, weights, local_blocks, chosen })?)
+        Ok(pass
+            .backend
+            .choose_keys(queries, &KeyIndex { place: self.place, weights, local_blocks, chosen, ratio: None })?)
     }
 }

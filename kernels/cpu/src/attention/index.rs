@@ -3,9 +3,10 @@
 use std::sync::atomic::Ordering;
 
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kernels::{KeyIndex, KvHeads, Result, Sparsity, View, require};
+use baton_kernels::{EntryHeads, EntryReach, KeyIndex, KvHeads, Result, Sparsity, View, require};
 use baton_kv::KvType;
 
+use super::entries::EntryRow;
 use super::fp8::Fp8Reader;
 use super::span::{Bf16Reader, KeySpan, SPAN_KEYS, SPAN_PAGES, TileReader, pack_query, query_floats};
 use crate::buffers::{CpuBuffers, CpuRows};
@@ -23,6 +24,7 @@ pub struct KeyChooser<'a> {
     pages: &'a StepPages,
     index: &'a KeyIndex,
     kv: KvHeads,
+    entries: Option<EntryHeads>,
     /// Each cell has this many query heads.
     heads: usize,
     queries: CpuRows,
@@ -34,25 +36,28 @@ pub struct KeyChooser<'a> {
 struct CellChoice<'a> {
     run: &'a SequenceRun,
     row: usize,
+    /// This is the row's own position, or the number of its last entry.
     position: usize,
     cell: usize,
 }
 
 impl<'a> KeyChooser<'a> {
     pub fn new(pages: &'a StepPages, index: &'a KeyIndex, buffers: &CpuBuffers, queries: View) -> Result<Self> {
-        let (kv, rows, output) = (pages.heads(index.place)?, pages.rows(), index.chosen.blocks);
+        let entries = index.ratio.map(|ratio| pages.entries(index.place, ratio)).transpose()?;
+        let kv = entries.map_or_else(|| pages.heads(index.place), |entries| Ok(entries.kv))?;
+        let (rows, output) = (pages.rows(), index.chosen.blocks);
         let heads = index.check(&kv, queries, pages.runs.iter().map(SequenceRun::end).max().unwrap_or(0))?;
-        let is_whole = pages.runs.iter().all(|run| pages.first_position(run, &kv) == 0);
+        let is_whole = pages.runs.iter().all(|run| pages.first_position(run, kv.group) == 0);
         require!(is_whole, "an index sees keys before its block table");
         let weights = buffers.optional_input(index.weights, [rows, kv.layout.kv_heads * heads], output)?;
         let queries = buffers.input(queries, [rows, queries.columns], output)?;
-        Ok(Self { pages, index, kv, heads, queries, weights, chosen: buffers.resolve(output)? })
+        Ok(Self { pages, index, kv, entries, heads, queries, weights, chosen: buffers.resolve(output)? })
     }
 
     pub fn run(&self, isa: DetectedIsa, pool: &ThreadPool, scratch: &mut CpuScratch) {
         let choices = self.pages.runs.iter().flat_map(|run| {
-            (0..run.tokens).flat_map(move |token| {
-                let (row, position) = (run.first_row + token, run.start + token);
+            let place = move |token: usize| Some((run.first_row + token, self.index.last_key(run.start + token)?));
+            (0..run.tokens).filter_map(place).flat_map(move |(row, position)| {
                 (0..self.kv.layout.kv_heads).map(move |cell| CellChoice { run, row, position, cell })
             })
         });
@@ -82,8 +87,17 @@ impl<'a> KeyChooser<'a> {
         let tokens = SPAN_KEYS.min(choice.position + 1 - span * SPAN_KEYS);
         let pages = tokens.div_ceil(PAGE_TOKENS);
         let mut cells = [std::ptr::null(); SPAN_PAGES];
-        let addresses = self.pages.tiles_from(choice.run, span * SPAN_PAGES, &self.kv, choice.cell);
-        cells[..pages].iter_mut().zip(addresses).for_each(|(cell, address)| *cell = address);
+        let mut copies = Vec::new();
+        if let Some(heads) = &self.entries {
+            let reach = EntryReach { ratio: heads.ratio, top: usize::MAX, window: 0 };
+            let (run, position) = (choice.run, heads.position(choice.position));
+            let row = EntryRow { pages: self.pages, run, heads, position, reach, chosen: None, window: None };
+            copies.resize(row.scratch_floats(), 0.0);
+            row.find(span, &mut cells, &mut copies);
+        } else {
+            let addresses = self.pages.tiles_from(choice.run, span * SPAN_PAGES, &self.kv, choice.cell);
+            cells[..pages].iter_mut().zip(addresses).for_each(|(cell, address)| *cell = address);
+        }
         let scores = &mut scores[..pages * PAGE_TOKENS];
         match self.kv.layout.kv_type {
             KvType::Bf16 => self.score_pages::<V>(choice, &Bf16Reader, cells, scores),

@@ -2,6 +2,7 @@
 //! results are merged from left to right. A row's result is thus the same in any chunk and on any number of threads.
 
 mod chosen;
+mod entries;
 mod fp8;
 mod index;
 mod span;
@@ -11,9 +12,10 @@ use std::ops::Range;
 use std::sync::atomic::Ordering;
 
 use baton_kernels::tile::{PAGE_TOKENS, key_index, value_index};
-use baton_kernels::{Attention, KvHeads, Result, Sparsity, View, require};
+use baton_kernels::{Attention, EntryHeads, EntryReach, KvHeads, Result, Sparsity, View, require};
 use baton_kv::{KvType, PageLayout};
 use chosen::ChosenRow;
+use entries::EntryRow;
 use fp8::Fp8Reader;
 pub use index::KeyChooser;
 use span::{
@@ -42,7 +44,9 @@ pub struct PagedAttention<'a> {
     settings: &'a Attention,
     kv: KvHeads,
     sinks: Option<CpuRows>,
+    /// This lists the chosen blocks, or the chosen entries.
     chosen: Option<CpuRows>,
+    entries: Option<(EntryHeads, EntryReach)>,
     queries: CpuRows,
     output: CpuRows,
     heads: usize,
@@ -100,13 +104,18 @@ impl<'a> PagedAttention<'a> {
         let queries = buffers.input(queries, [rows, heads * key_dim], output)?;
         let sinks = buffers.optional_input(settings.sinks, [1, heads], output)?;
         settings.check_chosen(&kv, rows)?;
-        let chosen =
-            settings.chosen.map(|it| buffers.input(it.blocks, [rows, it.blocks.columns], output)).transpose()?;
+        let entries = settings.entries.map(|entries| {
+            let heads = pages.entries(entries.place, entries.ratio)?;
+            entries.check(settings, &kv, &heads, rows).map(|reach| (heads, reach))
+        });
+        let entries = entries.transpose()?;
+        let chosen = settings.chosen.map(|it| it.blocks).or(settings.entries.and_then(|it| it.chosen));
+        let chosen = chosen.map(|it| buffers.input(it, [rows, it.columns], output)).transpose()?;
         for run in &pages.runs {
             let seen = window.map_or(0, |window| (run.start + 1).saturating_sub(window));
-            require!(pages.first_position(run, &kv) <= seen, "position {seen} is before its block table");
+            require!(pages.first_position(run, kv.group) <= seen, "position {seen} is before its block table");
         }
-        Ok(Self { pages, settings, kv, sinks, chosen, queries, output: buffers.resolve(output)?, heads })
+        Ok(Self { pages, settings, kv, sinks, chosen, entries, queries, output: buffers.resolve(output)?, heads })
     }
 
     pub fn run(&self, isa: DetectedIsa, pool: &ThreadPool, scratch: &mut CpuScratch) {
@@ -166,12 +175,15 @@ impl<'a> PagedAttention<'a> {
         self.output.columns / self.heads
     }
 
-    /// Returns the positions that a run's token sees. Chosen keys are numbered from 0 instead.
+    /// Returns the positions that a run's token sees. Chosen keys and entries are numbered from 0 instead.
     #[inline(always)]
     fn visible(&self, run: &SequenceRun, token: usize) -> Range<usize> {
         let Attention { window, skipped_keys, bidirectional, .. } = *self.settings;
         if let Some(chosen) = &self.settings.chosen {
             return 0..chosen.sparsity.keys(run.start + token);
+        }
+        if let Some((_, reach)) = &self.entries {
+            return 0..reach.keys(run.start + token);
         }
         let next = run.start + token + 1;
         let end = if bidirectional { self.pages.reach(run.first_row + token) } else { next };
@@ -181,7 +193,13 @@ impl<'a> PagedAttention<'a> {
     /// Returns how many of a run's first tokens read their pages in order. Each later one has keys of its own.
     fn dense_tokens(&self, run: &SequenceRun) -> usize {
         let first_sparse = self.settings.chosen.map_or(usize::MAX, |chosen| chosen.sparsity.most_keys());
-        first_sparse.saturating_sub(run.start).min(run.tokens)
+        if self.entries.is_some() { 0 } else { first_sparse.saturating_sub(run.start).min(run.tokens) }
+    }
+
+    fn entry_row<'i>(&'i self, &AttentionItem { run, ref tokens, .. }: &AttentionItem<'i>) -> Option<EntryRow<'i>> {
+        let ((heads, reach), position) = (self.entries.as_ref()?, run.start + tokens.start);
+        let chosen = self.chosen.as_ref().map(|rows| rows.get(run.first_row + tokens.start));
+        Some(EntryRow { pages: self.pages, run, heads, position, reach: *reach, chosen, window: Some(&self.kv) })
     }
 
     fn chosen_row<'i>(
@@ -239,7 +257,8 @@ impl<'a> PagedAttention<'a> {
         let query_floats = query_floats::<V>(key_dim);
         let (rows, state) = (item.rows(), state_floats(self.value_dim()));
         let in_place = rows <= MOST_IN_PLACE_ROWS && value_dim > 0 && value_dim.is_multiple_of(LANES);
-        let (chosen, next) = (self.chosen_row(item), next.filter(|(next, _)| self.chosen_row(next).is_none()));
+        let is_dense = |item: &AttentionItem| item.tokens.start < self.dense_tokens(item.run);
+        let (chosen, entries, next) = (self.chosen_row(item), self.entry_row(item), next.filter(|it| is_dense(it.0)));
         let lengths = [
             (rows + TALLEST_TILE) * query_floats,
             rows * state,
@@ -248,7 +267,7 @@ impl<'a> PagedAttention<'a> {
             TALLEST_TILE * SPAN_KEYS,
             TALLEST_TILE * state,
             if kv_type == KvType::Fp8 && !in_place { SPAN_KEYS / 2 * (key_dim + value_dim) } else { 0 },
-            chosen.as_ref().map_or(0, ChosenRow::scratch_floats),
+            chosen.as_ref().map_or(0, ChosenRow::scratch_floats) + entries.as_ref().map_or(0, EntryRow::scratch_floats),
         ];
         with_scratch(lengths, |[queries, states, staging, scores, weights, partial, expanded, gathered]| {
             enter!(V, {
@@ -264,12 +283,13 @@ impl<'a> PagedAttention<'a> {
             for index in spans.clone() {
                 // Spare entries point at something harmless to prefetch.
                 let mut cells = [staging.as_ptr().cast(); SPAN_PAGES];
-                let pages = match &chosen {
-                    Some(chosen) => chosen.find(index, item.end, &mut cells, gathered),
-                    None => self.find_cells(item, index, &mut cells),
+                let pages = match (&chosen, &entries) {
+                    (Some(chosen), _) => chosen.find(index, item.end, &mut cells, gathered),
+                    (_, Some(entries)) => entries.find(index, &mut cells, gathered),
+                    _ => self.find_cells(item, index, &mut cells),
                 };
                 let mut ahead = cells;
-                let own_next = chosen.is_none().then_some((item, index + 1));
+                let own_next = is_dense(item).then_some((item, index + 1));
                 if let Some((item, index)) = if index + 1 < spans.end { own_next } else { next } {
                     self.find_cells(item, index, &mut ahead);
                 }

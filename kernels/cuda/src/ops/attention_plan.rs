@@ -1,11 +1,13 @@
 //! Plans a step's paged attention once for each kind of layer, and runs it.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 
-use baton_kernels::{Attention, HeadShape, Result, Sparsity, View, require};
+use baton_kernels::{Attention, EntryReach, HeadShape, Result, Sparsity, View, require};
 use baton_kv::PageLayout;
 
 use super::attention::{AttentionLaunch, GpuAttention, SEGMENT_TOKENS, most_partials, run_some_tasks, run_tasks};
+use super::compression::GpuEntrySources;
 use super::index::{GpuSparse, SparseRow, length_bucket};
 use crate::device::{CudaDevice, NONE};
 use crate::driver::DeviceAddress;
@@ -24,6 +26,7 @@ struct LayerKind {
     window: Option<usize>,
     bidirectional: bool,
     sparsity: Option<Sparsity>,
+    entries: Option<EntryReach>,
 }
 
 /// Rows that attend to copies of their chosen keys, which `at_once` of them at a time have in the workspace.
@@ -39,19 +42,21 @@ struct GatheredRows {
 }
 
 impl GatheredRows {
+    /// `keys` gives a row's keys from its position, and no row of any step with the same graph has more than `most_keys`.
     fn new(
         device: &mut CudaDevice,
         runs: &[GpuRun],
         layout: &PageLayout,
         shape: HeadShape,
-        sparsity: Sparsity,
+        most_keys: usize,
+        keys: impl Fn(usize) -> usize,
     ) -> Result<Self> {
-        let pages = layout.pages_for(length_bucket(&mut device.queue, runs).min(sparsity.most_keys()));
+        let pages = layout.pages_for(most_keys);
         let rows = SparseRow::all(runs);
         let (at_once, _) = device.workspace.batch(&mut device.queue, rows.len(), pages * layout.page_bytes())?;
         let mut launch = AttentionLaunch::new(device.variants.attention(shape, AttentionPhase::Decode));
         for (index, row) in rows.iter().enumerate() {
-            let (start, block_table) = (sparsity.keys(row.position as usize) - 1, (index % at_once * pages) as u32);
+            let (start, block_table) = (keys(row.position as usize) - 1, (index % at_once * pages) as u32);
             launch.add(GpuRun { first_row: row.row as usize, start, tokens: 1, block_table }, shape.group, 0);
         }
         launch.staged = device.queue.keep(&launch.tasks)?;
@@ -62,14 +67,14 @@ impl GatheredRows {
     fn run(
         &self,
         device: &mut CudaDevice,
-        sparse: GpuSparse,
+        gather: impl Fn(&CudaDevice, Range<usize>, usize, GpuLayer) -> Result<()>,
         layout: &PageLayout,
         attention: GpuAttention,
     ) -> Result<()> {
         let layer = GpuLayer::new(device.workspace.address(), layout, 0);
         for first in (0..self.count).step_by(self.at_once) {
             let (end, each) = (self.count.min(first + self.at_once), self.launch.tasks.len() / self.count);
-            sparse.gather(device, first..end, self.pages, layer)?;
+            gather(device, first..end, self.pages, layer)?;
             let attention = GpuAttention { layer, block_tables: self.block_table, ..attention };
             run_some_tasks(device, &self.launch, first * each..end * each, attention)?;
         }
@@ -116,7 +121,8 @@ impl AttentionPlan {
             gathered.push(run.part(whole..run.tokens));
         }
         let launches = if in_place.is_empty() { Vec::new() } else { Self::plan_causal(device, &in_place, kind)? };
-        Ok((launches, GatheredRows::new(device, &gathered, layout, kind.shape, sparsity)?))
+        let most_keys = length_bucket(&mut device.queue, &gathered).min(sparsity.most_keys());
+        Ok((launches, GatheredRows::new(device, &gathered, layout, kind.shape, most_keys, |at| sparsity.keys(at))?))
     }
 
     fn plan_causal(device: &mut CudaDevice, runs: &[GpuRun], kind: LayerKind) -> Result<Vec<AttentionLaunch>> {
@@ -173,12 +179,21 @@ impl AttentionPlan {
         let Attention { window, bidirectional, .. } = *settings;
         settings.check_chosen(&kv, pool.rows)?;
         let sparsity = settings.chosen.map(|chosen| chosen.sparsity);
-        let kind = LayerKind { cache_group: kv.group, kv_heads, shape, window, bidirectional, sparsity };
+        let entries =
+            settings.entries.map(|it| it.check(settings, &kv, &pool.entries(it.place, it.ratio)?.0, pool.rows));
+        let entries = entries.transpose()?;
+        let kind = LayerKind { cache_group: kv.group, kv_heads, shape, window, bidirectional, sparsity, entries };
         let index = self.0.iter().position(|(planned, ..)| *planned == kind).unwrap_or(self.0.len());
         if index == self.0.len() {
-            self.0.push(match sparsity {
-                None => (kind, Self::plan(device, pages, kind)?, None),
-                Some(sparsity) => {
+            self.0.push(match (sparsity, entries) {
+                (None, None) => (kind, Self::plan(device, pages, kind)?, None),
+                (None, Some(reach)) => {
+                    let most_keys = reach.keys(length_bucket(&mut device.queue, &pages.runs) - 1);
+                    let rows =
+                        GatheredRows::new(device, &pages.runs, &kv.layout, shape, most_keys, |at| reach.keys(at))?;
+                    (kind, Vec::new(), Some(rows))
+                }
+                (Some(sparsity), _) => {
                     let (launches, gathered) = Self::plan_sparse(device, &pages.runs, &kv.layout, kind, sparsity)?;
                     (kind, launches, Some(gathered))
                 }
@@ -195,7 +210,22 @@ impl AttentionPlan {
         let (_, launches, gathered) = &self.0[index];
         if let Some((gathered, chosen)) = gathered.as_ref().zip(settings.chosen) {
             let sparse = GpuSparse::new(device, pool, (&kv, layer), chosen, gathered.rows)?;
-            gathered.run(device, sparse, &kv.layout, attention)?;
+            gathered.run(
+                device,
+                |device, rows, pages, to| sparse.gather(device, rows, pages, to),
+                &kv.layout,
+                attention,
+            )?;
+        }
+        if let (Some(gathered), Some(given), Some(reach)) = (gathered, settings.entries, entries) {
+            let from = GpuEntrySources::new(device, pool, given, reach, settings.place)?;
+            let attention = GpuAttention { window: NONE, ..attention };
+            gathered.run(
+                device,
+                |device, rows, pages, to| from.gather(device, rows, pages, to),
+                &kv.layout,
+                attention,
+            )?;
         }
         launches.iter().try_for_each(|launch| {
             run_tasks(device, launch, GpuAttention { causal: (!launch.is_bidirectional).into(), ..attention })

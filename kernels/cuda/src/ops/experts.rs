@@ -5,6 +5,7 @@ use baton_kernels::{Error, ExpertScoring, Result, Routing, View, require};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
 use super::matmul::{GpuProduct, TILE_BYTES, multiply_tiles};
+use crate::buffers::GpuRows;
 use crate::device::CudaDevice;
 use crate::driver::{DeviceAddress, LaunchShape};
 use crate::kernels::parameters;
@@ -21,7 +22,8 @@ const FEWEST_TILE_ROWS: usize = 8;
 struct GpuRouting {
     bias: DeviceAddress,
     expert_scales: DeviceAddress,
-    use_sigmoid: u32,
+    fixed: GpuRows,
+    scoring: u32,
     top_k: u32,
     groups: u32,
     top_groups: u32,
@@ -79,7 +81,12 @@ impl ExpertState {
         let settings = GpuRouting {
             bias: device.buffers.optional(routing.bias, 1, experts)?.float32()?.data,
             expert_scales: device.buffers.optional(routing.expert_scales, 1, experts)?.float32()?.data,
-            use_sigmoid: (routing.scoring == ExpertScoring::Sigmoid).into(),
+            fixed: device.buffers.optional(routing.fixed, rows, top_k)?.float32()?,
+            scoring: match routing.scoring {
+                ExpertScoring::Softmax => 0,
+                ExpertScoring::Sigmoid => 1,
+                ExpertScoring::SqrtSoftplus => 2,
+            },
             top_k: top_k as u32,
             groups: groups as u32,
             top_groups: top_groups as u32,

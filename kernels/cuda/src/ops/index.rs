@@ -47,7 +47,7 @@ pub(super) struct GpuSparse {
     kv_heads: u32,
     block: u32,
     top: u32,
-    padding: u32,
+    ratio: u32,
 }
 
 impl GpuSparse {
@@ -61,7 +61,7 @@ impl GpuSparse {
     ) -> Result<Self> {
         let [kv_heads, block, top] = [kv.layout.kv_heads, chosen.sparsity.block, chosen.sparsity.top].map(|n| n as u32);
         let (chosen, block_tables) = (device.buffers.rows(chosen.blocks)?, pool.block_tables());
-        Ok(Self { chosen, layer, rows, block_tables, kv_heads, block, top, padding: 0 })
+        Ok(Self { chosen, layer, rows, block_tables, kv_heads, block, top, ratio: 0 })
     }
 
     /// Returns the operands for some of the rows, and how many blocks those take along the grid's first axis.
@@ -91,7 +91,10 @@ pub(super) fn length_bucket(queue: &mut ComputeQueue, runs: &[GpuRun]) -> usize 
 }
 
 pub fn choose_keys(device: &mut CudaDevice, pool: &GpuPagePool, queries: View, index: &KeyIndex) -> Result<()> {
-    let (kv, layer, pages) = pool.layer(index.place)?;
+    let (kv, layer, pages) = match index.ratio {
+        Some(ratio) => pool.entries(index.place, ratio).map(|(heads, layer, pages)| (heads.kv, layer, pages))?,
+        None => pool.layer(index.place)?,
+    };
     let (heads, cells) = (index.check(&kv, queries, longest(&pages.runs))?, kv.layout.kv_heads);
     require!(pages.widest_window == usize::MAX, "an index sees keys before its block table");
     let weights = device.buffers.optional(index.weights, pool.rows, cells * heads)?;
@@ -102,10 +105,14 @@ pub fn choose_keys(device: &mut CudaDevice, pool: &GpuPagePool, queries: View, i
         return Err(Error::Unsupported(format!("the CUDA kernels cannot score with {heads} index heads of {dims}")));
     }
 
-    let width = length_bucket(&mut device.queue, &pages.runs);
+    let width = length_bucket(&mut device.queue, &pages.runs).div_ceil(index.ratio.unwrap_or(1));
+    let (width, mut rows) = (width.next_multiple_of(SCORED_KEYS), SparseRow::all(&pages.runs));
+    // A row without entries lists the first all the same, which nothing reads.
+    rows.iter_mut().for_each(|row| row.position = index.last_key(row.position as usize).unwrap_or(0) as u32);
     let (at_once, scores) = device.workspace.batch(&mut device.queue, pool.rows, cells * width * FLOAT)?;
-    let [rows] = device.arguments.stage(&mut device.queue, [cast_slice(&SparseRow::all(&pages.runs))])?;
+    let [rows] = device.arguments.stage(&mut device.queue, [cast_slice(&rows)])?;
     let all = GpuSparse::new(device, pool, (&kv, layer), index.chosen, rows)?;
+    let all = GpuSparse { ratio: index.ratio.unwrap_or(0) as u32, ..all };
     for first in (0..pool.rows).step_by(at_once) {
         let (sparse, blocks) = all.part(first..pool.rows.min(first + at_once));
         let shape = LaunchShape { grid: [blocks, width / SCORED_KEYS, 1], threads: SCORE_THREADS, shared_bytes };

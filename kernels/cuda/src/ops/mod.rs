@@ -5,6 +5,7 @@
 pub(crate) mod all_gather;
 pub(crate) mod attention;
 pub(crate) mod attention_plan;
+pub(crate) mod compression;
 pub(crate) mod convolution;
 pub(crate) mod dense;
 pub(crate) mod experts;

@@ -156,7 +156,8 @@ impl<'a> Scene<'a> {
         let (inputs, output) = (self.view(tokens, 5 * dim, true)?, self.view(tokens, dim, true)?);
         let [queries, keys, values, index_queries, index_keys] = [0, 1, 2, 3, 4].map(|part| inputs.head(part, 5, dim));
         let chosen = ChosenKeys { sparsity: Sparsity { block: 2, top: 4 }, blocks: self.view(tokens, 4, false)? };
-        let index = KeyIndex { place: place(4 * page_tokens * dim, 0), weights: None, local_blocks: 1, chosen };
+        let index =
+            KeyIndex { place: place(4 * page_tokens * dim, 0), weights: None, local_blocks: 1, chosen, ratio: None };
         let attention = Attention { chosen: Some(chosen), ..Attention::new(place(0, dim), 1, 1.0) };
         let tables = [[PageId(1), PageId(0)][..].into()];
         self.backend.begin(PageWork { sequences: &[SequenceRows::new(0, tokens, &tables)], ..PageWork::default() })?;
