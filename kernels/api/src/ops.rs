@@ -98,6 +98,9 @@ pub struct Attention {
     pub skipped_keys: usize,
     /// The cap is applied after the scale.
     pub soft_cap: Option<f32>,
+    /// A later query than this has its scores multiplied, after the cap, by the logarithm of its position to this base.
+    /// It needs a cap, since without one the queries themselves can be scaled.
+    pub growth_start: Option<usize>,
     /// This row has a logit for each query head, which joins the softmax unscaled and has no value.
     pub sinks: Option<View>,
     /// If set, a row also sees the later ones of its [bidirectional range](crate::SequenceRows::bidirectional).
@@ -118,6 +121,7 @@ impl Attention {
             window: None,
             skipped_keys: 0,
             soft_cap: None,
+            growth_start: None,
             sinks: None,
             bidirectional: false,
             chosen: None,
@@ -125,8 +129,18 @@ impl Attention {
         }
     }
 
-    /// Checks the chosen keys, if there are any, against a step of `rows` rows.
+    /// Returns the factor for the capped scores of the query at `position`.
+    #[inline]
+    pub fn growth(&self, position: usize) -> f32 {
+        self.growth_start
+            .filter(|&start| position > start)
+            .map_or(1.0, |start| (position as f64).log(start as f64) as f32)
+    }
+
+    /// Checks that the settings go together, and any chosen keys against a step of `rows` rows.
     pub fn check_chosen(&self, kv: &KvHeads, rows: usize) -> Result<()> {
+        let can_grow = |start| start > 1 && self.soft_cap.is_some() && self.chosen.is_none();
+        require!(self.growth_start.is_none_or(can_grow), "scores grow only from position 2, with a cap and no index");
         let Some(chosen) = self.chosen else { return Ok(()) };
         let is_plain = self.window.is_none() && self.skipped_keys == 0 && !self.bidirectional;
         require!(is_plain, "chosen keys cannot be combined with a window, skipped keys or bidirectional ranges");

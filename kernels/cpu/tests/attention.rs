@@ -47,7 +47,7 @@ const CASES: [Case; 5] = [
     Case {
         heads: 1,
         value_dim: 80,
-        settings: Attention { window: Some(290), soft_cap: Some(2.0), ..SETTINGS },
+        settings: Attention { window: Some(290), soft_cap: Some(2.0), growth_start: Some(20), ..SETTINGS },
         ..PLAIN
     },
     Case {
@@ -123,7 +123,10 @@ impl Stream {
                 let key = &keys[token * key_width + kv_head * key_dim..];
                 let value = if latent { key } else { &values[token * value_width + kv_head * value_dim..] };
                 let score = dot(query, key) * f64::from(settings.scale);
-                let weight = settings.soft_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh()).exp();
+                let capped = settings.soft_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh());
+                let growth =
+                    settings.growth_start.map_or(1.0, |start| ((end - 1) as f64).log2() / (start as f64).log2());
+                let weight = (capped * growth.max(1.0)).exp();
                 total += weight;
                 output.iter_mut().zip(value).for_each(|(sum, &value)| *sum += weight * f64::from(value));
             }

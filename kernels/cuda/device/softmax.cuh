@@ -31,8 +31,9 @@ struct Attention {
     float4* partials;
     // These count the segments that have left their result. They are zero between launches.
     u32* arrivals;
-    u32 kv_heads, heads, group, output_dim, causal, window, skipped_keys, padding;
-    float scale, soft_cap;
+    u32 kv_heads, heads, group, output_dim, causal, window, skipped_keys;
+    // Capped scores are multiplied by `growth` times the logarithm of the query's position, where that is above 1.
+    float growth, scale, soft_cap;
 
     DEVICE Task task() const { return tasks[blockIdx.x / kv_heads]; }
     DEVICE u32 kv_head() const { return blockIdx.x % kv_heads; }
@@ -112,8 +113,13 @@ template <u32 BLOCKS> struct Softmax {
                 change(scores[i / 8].at(i / 4 % 2, i % 4), i / 4 % 2, i / 8 * PAGE_TOKENS + i % 4);
         };
         if (attention.soft_cap > 0.f) {
-            float inner = attention.scale / attention.soft_cap, outer = attention.soft_cap * LOG2_E;
-            each([=](float& score, u32, u32) { score = tanhf(score * inner) * outer; });
+            float inner = attention.scale / attention.soft_cap, outer[2];
+#pragma unroll
+            for (u32 half = 0; half < 2; half++) {
+                float growth = fmaxf(1.f, logf(float(max(positions[half], 1u))) * attention.growth);
+                outer[half] = attention.soft_cap * LOG2_E * growth;
+            }
+            each([&](float& score, u32 half, u32) { score = tanhf(score * inner) * outer[half]; });
         } else {
             float factor = attention.scale * LOG2_E;
             each([=](float& score, u32, u32) { score *= factor; });

@@ -53,7 +53,12 @@ pub const CASES: [Case; 6] = [
         settings: Attention { place: KvPlace::whole(3), window: Some(21), ..SETTINGS },
         ..SHORT
     },
-    Case { tokens: 300, heads: 2, settings: Attention { window: Some(30), soft_cap: Some(2.0), ..SETTINGS }, ..SHORT },
+    Case {
+        tokens: 300,
+        heads: 2,
+        settings: Attention { window: Some(30), soft_cap: Some(2.0), growth_start: Some(20), ..SETTINGS },
+        ..SHORT
+    },
     Case {
         tokens: 37,
         heads: 19,

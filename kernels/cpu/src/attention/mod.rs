@@ -279,7 +279,7 @@ impl<'a> PagedAttention<'a> {
             queries[rows * query_floats..].fill(0.0);
             partial.fill(0.0);
             states.chunks_mut(state).for_each(clear);
-            let mut space = SpanScratch { scores, weights, partial };
+            let mut space = SpanScratch { scores, weights, partial, growths: &mut [1.0; TALLEST_TILE] };
             for index in spans.clone() {
                 // Spare entries point at something harmless to prefetch.
                 let mut cells = [staging.as_ptr().cast(); SPAN_PAGES];
@@ -332,9 +332,10 @@ impl<'a> PagedAttention<'a> {
         for (first, states) in (0..).step_by(height).zip(states.chunks_mut(height * state)) {
             let mut visible = [const { 0..0 }; TALLEST_TILE];
             let visible = &mut visible[..height.min(rows - first)];
-            for (visible, (token, _)) in visible.iter_mut().zip(&mut places) {
+            for ((visible, growth), (token, _)) in visible.iter_mut().zip(&mut *space.growths).zip(&mut places) {
                 let keys = self.visible(item.run, token);
                 *visible = within(keys.start)..within(keys.end);
+                *growth = self.settings.growth(item.run.start + token);
             }
             let (queries, fetch_next) = (&queries[first * query_floats::<V>(self.kv.layout.key_dim)..], first == 0);
             // SAFETY: visible keys lie within the run's pages, which `span` holds; `queries` has a spare tile of rows.

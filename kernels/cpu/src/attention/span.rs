@@ -105,6 +105,8 @@ pub struct SpanScratch<'a> {
     pub weights: &'a mut [f32],
     /// This receives the result, which is a state for each row.
     pub partial: &'a mut [f32],
+    /// This has a factor for each row's capped scores.
+    pub growths: &'a mut [f32],
 }
 
 impl<T: TileReader> KeySpan<'_, T> {
@@ -130,7 +132,7 @@ impl<T: TileReader> KeySpan<'_, T> {
             for (row, keys) in visible.iter().enumerate() {
                 let scores = &mut space.scores[row * SPAN_KEYS..][..SPAN_KEYS];
                 let weights = &mut space.weights[row * SPAN_KEYS..][..SPAN_KEYS];
-                let header = self.weigh::<V>(scores, pages.clone(), keys.clone(), weights);
+                let header = self.weigh::<V>(scores, pages.clone(), keys.clone(), space.growths[row], weights);
                 space.partial[row * state..][..2].copy_from_slice(&header);
             }
         },);
@@ -199,6 +201,7 @@ impl<T: TileReader> KeySpan<'_, T> {
         scores: &mut [f32],
         pages: Range<usize>,
         keys: Range<usize>,
+        growth: f32,
         weights: &mut [f32],
     ) -> [f32; 2] {
         let covered = pages.start / 2 * 2 * PAGE_TOKENS..pages.end.next_multiple_of(2) * PAGE_TOKENS;
@@ -211,7 +214,7 @@ impl<T: TileReader> KeySpan<'_, T> {
             for scores in scores[covered.clone()].as_chunks_mut::<LANES>().0 {
                 soft_cap(V::load(scores) * V::splat(self.scale), cap).store(scores);
             }
-            scale = LOG2_E;
+            scale = LOG2_E * growth;
         }
         scores[covered.start..keys.start].fill(f32::NEG_INFINITY);
         scores[keys.end..covered.end].fill(f32::NEG_INFINITY);

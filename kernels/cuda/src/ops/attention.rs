@@ -52,7 +52,8 @@ pub(crate) struct GpuAttention {
     pub causal: u32,
     pub window: u32,
     pub skipped_keys: u32,
-    pub padding: u32,
+    /// This is 1 over the natural logarithm of the position from which capped scores grow, or 0 if they do not.
+    pub growth: f32,
     pub scale: f32,
     pub soft_cap: f32,
 }

@@ -205,6 +205,7 @@ impl AttentionPlan {
             skipped_keys: settings.skipped_keys.try_into().unwrap_or(NONE),
             scale: settings.scale,
             soft_cap: settings.soft_cap.unwrap_or(0.0),
+            growth: settings.growth_start.map_or(0.0, |start| (start as f64).ln().recip() as f32),
             ..GpuAttention::new([queries, output], shape, (layer, kv_heads), pool.block_tables())
         };
         let (_, launches, gathered) = &self.0[index];

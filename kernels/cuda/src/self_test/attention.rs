@@ -16,8 +16,9 @@ use crate::variants::{AttentionKernel, AttentionPhase};
 
 /// These tokens are also tried as decode steps. They cross from one segment to the next.
 const SINGLE_TOKENS: usize = 8;
-/// The kernels are tried plain, with a window and a cap, and in both directions.
-const SETTINGS: [fn(&mut GpuAttention); 3] = [|_| {}, |it| (it.window, it.soft_cap) = (101, 3.0), |it| it.causal = 0];
+/// The kernels are tried plain, with a window and a growing cap, and in both directions.
+const SETTINGS: [fn(&mut GpuAttention); 3] =
+    [|_| {}, |it| (it.window, it.soft_cap, it.growth) = (101, 3.0, 0.25), |it| it.causal = 0];
 const FP8_CODES: BitPattern = BitPattern(u32::MAX, 0);
 /// With these scales the widest code stands for about 2, 4, 8 or 16.
 const FP8_SCALES: BitPattern = BitPattern(0x0303_0303, 0x7070_7070);
