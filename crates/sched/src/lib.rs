@@ -11,6 +11,7 @@ mod admit;
 mod claims;
 mod connections;
 mod drain;
+mod encodings;
 mod export;
 mod express;
 mod grammar;

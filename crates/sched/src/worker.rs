@@ -15,6 +15,7 @@ use crate::action::{Offer, Wanted, WorkerAction};
 use crate::adapters::LoadedAdapters;
 use crate::connections::RouterConnections;
 use crate::drain::Lifecycle;
+use crate::encodings::Encodings;
 use crate::grammar::MaskBatch;
 use crate::ids::{Address, ConnectionId, TransferId, WorkerJobId};
 use crate::input::WorkerInput;
@@ -54,6 +55,7 @@ pub struct WorkerCore {
     scheduler: Scheduler,
     /// Jobs whose grammars are being compiled. Each moves to the scheduler with its first masks.
     compiling: BTreeMap<WorkerJobId, JobState>,
+    encodings: Encodings,
     last_job: u64,
     connections: RouterConnections,
     adapters: LoadedAdapters,
@@ -77,6 +79,7 @@ impl WorkerCore {
             limits,
             scheduler: Scheduler::new(limits, pool),
             compiling: BTreeMap::new(),
+            encodings: Encodings::default(),
             last_job: 0,
             connections: RouterConnections::default(),
             adapters: LoadedAdapters::default(),
@@ -134,7 +137,9 @@ impl WorkerCore {
         if !self.connections.bind(address, id) {
             return Ok(());
         }
-        if !self.lifecycle.takes_job(spec.as_ref().is_ok_and(|spec| spec.assignment.is_resumed)) {
+        // A router of an earlier release may find an encoder at the address of a worker that has gone.
+        let is_resumed = spec.as_ref().is_ok_and(|spec| spec.assignment.is_resumed);
+        if self.role == Role::Encoder || !self.lifecycle.takes_job(is_resumed) {
             return Err(Outcome::Draining);
         }
         let spec = spec.map_err(Outcome::Invalid)?;
@@ -190,8 +195,18 @@ impl WorkerCore {
         self.scheduler.take_offer(offer, now)
     }
 
+    /// Takes another worker's call on an encoder, which then counts as a job until the shell [ends](Self::end) it.
+    pub fn take_encoding(&mut self, spec: Arc<JobSpec>, received: Duration) -> Result<WorkerJobId, Outcome> {
+        self.last_job += 1;
+        let (job, load) = (WorkerJobId(self.last_job), self.load());
+        self.encodings.open(job, spec.clone(), &load, self.limits.max_running)?;
+        self.scheduler.outbox().push(WorkerAction::Started { job, spec, received });
+        Ok(job)
+    }
+
     /// Ends a job, at whatever stage it is. A shell calls this when the job's images or grammar fail.
     pub fn end(&mut self, id: WorkerJobId, outcome: Outcome) {
+        self.encodings.end(id, &outcome, self.scheduler.outbox());
         match self.compiling.remove(&id) {
             Some(job) => job.finish(outcome, self.scheduler.outbox()),
             None => self.scheduler.end(id, outcome),
@@ -397,6 +412,9 @@ impl WorkerCore {
     /// Begins a pause, changes its mode, or ends it.
     pub fn set_pause(&mut self, mode: Option<PauseMode>) {
         self.pause.set_mode(mode);
+        if mode.is_some() {
+            self.encodings.retract(self.scheduler.outbox());
+        }
         let leaving = self.jobs().filter_map(|job| Some((job.id, job.address, self.pause.for_job(job)?)));
         for (id, address, dismissal) in Vec::from_iter(leaving) {
             let outcome = self.announce(address, dismissal);
@@ -477,7 +495,8 @@ impl WorkerCore {
     /// The shell adds what only it measures: the transfers and storage.
     pub fn load(&self) -> Load {
         let jobs = self.scheduler.jobs();
-        let (running, running_exports) = (jobs.running().count(), jobs.running().filter(|job| job.is_export()).count());
+        let running = jobs.running().count() + self.encodings.count();
+        let running_exports = jobs.running().filter(|job| job.is_export()).count();
         let is_stopping = self.lifecycle != Lifecycle::Serving;
         Load {
             role: self.role,
@@ -510,7 +529,8 @@ impl WorkerCore {
 
     /// The positions that a running job has yet to run, for its sequence that is furthest behind.
     pub fn unscheduled(&self, id: WorkerJobId) -> Option<Range<usize>> {
-        let job = self.scheduler.jobs().get(id).filter(|job| job.stage == JobStage::Running)?;
+        let job = self.scheduler.jobs().get(id).filter(|job| job.stage == JobStage::Running);
+        let Some(job) = job else { return self.encodings.positions(id) };
         let left = job.residents().map(|(sequence, kv)| kv.scheduled..sequence.tokens.len());
         left.filter(|positions| !positions.is_empty()).min_by_key(|positions| positions.start)
     }
@@ -528,7 +548,7 @@ impl WorkerCore {
     }
 
     pub fn job_count(&self) -> usize {
-        self.scheduler.jobs().all().len() + self.compiling.len()
+        self.scheduler.jobs().all().len() + self.compiling.len() + self.encodings.count()
     }
 
     pub fn pool(&self) -> &PagePool {
