@@ -31,7 +31,8 @@ use crate::ids::{JobId, WorkerId};
 use crate::limits::{MAX_ATTEMPTS, MAX_FAILURES_TO_MOVE, PAUSE_SPREAD, PAUSE_WAIT, RESUME_TIMEOUT, WORKER_GRACE};
 use crate::page_names::PageNamer;
 use crate::placement::{
-    AttemptHistory, Demand, Fleet, PinnedWorkers, Placement, Unplaced, VersionKey, Whereabouts, locate_weights, place,
+    AttemptHistory, Demand, Fleet, PinnedWorkers, Placement, Unplaced, VersionKey, Whereabouts, choose_encoders,
+    locate_weights, media_keys, place,
 };
 use crate::planted::RouterBug;
 use crate::record::{Ending, Failover, FailoverCause, JobRecord};
@@ -69,6 +70,7 @@ impl RoutedJob {
             max_tokens: job.max_tokens,
             open_ended: job.open_ended,
             names: namer.names(&job, &terms.version.weights),
+            media: media_keys(&job),
             adapter: job.adapter.clone(),
             has_token_rules: job.has_token_rules(),
             has_video_or_audio: job.has_video_or_audio(),
@@ -220,6 +222,7 @@ impl RoutedJob {
         }
         assignment.prefix_source = prefix_source;
         let computing = export.as_ref().unwrap_or(&main);
+        assignment.encoders = choose_encoders(&env.fleet, computing.worker, &self.demand.media);
         env.order(computing.worker, computing.id, Order::Start(Box::new(assignment)));
 
         let arithmetic = env.fleet.profile(placement.main).arithmetic;

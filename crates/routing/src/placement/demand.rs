@@ -39,6 +39,8 @@ pub struct Demand {
     pub choices: u32,
     /// For each arithmetic, the short names of the prompt's pages that a cache may supply.
     pub names: Vec<Arc<[u64]>>,
+    /// A hash of each of the prompt's media, which decides its encoders.
+    pub media: Vec<u64>,
     pub adapter: Option<Adapter>,
     /// It has bad words or a thinking budget, which not every worker obeys.
     pub has_token_rules: bool,

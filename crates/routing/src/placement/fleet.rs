@@ -15,6 +15,8 @@ pub struct Fleet {
     pub(crate) unreachable_pairs: UnreachablePairs,
     /// They are kept in order of id, which is the order in which they joined.
     workers: Vec<WorkerState>,
+    /// Encoders run no jobs, so they are kept apart from the workers that placement looks at.
+    encoders: Vec<WorkerState>,
     next_id: u64,
     /// This counts reservations, so that equally good workers can take turns.
     turn: u64,
@@ -22,7 +24,14 @@ pub struct Fleet {
 
 impl Fleet {
     pub fn new(settings: RoutingSettings) -> Self {
-        Self { settings, unreachable_pairs: UnreachablePairs::default(), workers: Vec::new(), next_id: 0, turn: 0 }
+        Self {
+            settings,
+            unreachable_pairs: UnreachablePairs::default(),
+            workers: Vec::new(),
+            encoders: Vec::new(),
+            next_id: 0,
+            turn: 0,
+        }
     }
 
     pub fn settings(&self) -> &RoutingSettings {
@@ -33,13 +42,19 @@ impl Fleet {
         &self.workers
     }
 
+    pub fn encoders(&self) -> &[WorkerState] {
+        &self.encoders
+    }
+
+    /// This and [`find`](Self::find) also give encoders.
     pub fn get(&self, id: WorkerId) -> Option<&WorkerState> {
-        self.position(id).map(|position| &self.workers[position])
+        let worker = self.position(id).map(|position| &self.workers[position]);
+        worker.or_else(|| self.encoders.iter().find(|encoder| encoder.id() == id))
     }
 
     /// Looks a worker up by the id that it gave itself.
     pub fn find(&self, name: &str) -> Option<&WorkerState> {
-        self.workers.iter().find(|worker| worker.profile().peer.id == name)
+        self.workers.iter().chain(&self.encoders).find(|worker| worker.profile().peer.id == name)
     }
 
     /// How many jobs the workers could together run or queue.
@@ -53,7 +68,8 @@ impl Fleet {
         let group = profile.group.clone();
         // A worker on a GPU also caches pages in host memory, so it may have more than `kv_tokens` accounts for.
         let pages = self.settings.groups.pool_pages(profile.kv_tokens as usize).max(load.pages.total);
-        self.workers.push(WorkerState::new(id, profile, self.settings.groups, pages));
+        let list = if load.role == Role::Encoder { &mut self.encoders } else { &mut self.workers };
+        list.push(WorkerState::new(id, profile, self.settings.groups, pages));
         self.update_load(id, load);
         self.count_ranks(group);
         id
@@ -62,6 +78,7 @@ impl Fleet {
     pub fn remove(&mut self, id: WorkerId) {
         let group = self.get(id).and_then(|worker| worker.profile().group.clone());
         self.workers.retain(|worker| worker.id() != id);
+        self.encoders.retain(|encoder| encoder.id() != id);
         self.count_ranks(group);
     }
 
@@ -124,6 +141,9 @@ impl Fleet {
     /// Each named worker is pinned in its own role. Of two in the same role, the first computes the prompt.
     pub(crate) fn resolve_pins(&self, names: &[String]) -> Result<PinnedWorkers, String> {
         let find = |name: &String| match self.find(name) {
+            Some(worker) if worker.role() == Role::Encoder => {
+                Err(format!("`{name}` is an encoder, which runs no request"))
+            }
             Some(worker) => Ok((worker.id(), worker.role())),
             None => Err(format!("no worker `{name:.64}` serves this model")),
         };
@@ -166,6 +186,8 @@ impl Fleet {
     fn change(&mut self, id: WorkerId, change: impl FnOnce(&mut WorkerState)) {
         if let Some(position) = self.position(id) {
             change(&mut self.workers[position]);
+        } else if let Some(encoder) = self.encoders.iter_mut().find(|encoder| encoder.id() == id) {
+            change(encoder);
         }
     }
 

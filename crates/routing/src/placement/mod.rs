@@ -2,6 +2,7 @@
 
 mod choose;
 mod demand;
+mod encoders;
 mod estimate;
 mod fleet;
 mod index;
@@ -14,6 +15,7 @@ mod worker;
 
 pub use choose::place;
 pub use demand::{AttemptHistory, Demand, PinnedWorkers, Placement, PrefixHolder, Unplaced, VersionKey};
+pub(crate) use encoders::{choose_encoders, media_keys};
 pub use fleet::Fleet;
 pub(crate) use unreachable_pairs::WorkerPair;
 pub(crate) use weights::{Whereabouts, commonest_weights, locate_weights};

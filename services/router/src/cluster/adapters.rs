@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use baton_protocol::{AdapterRecord, AdapterRegistry, AdminCall};
+use baton_protocol::{AdapterRecord, AdapterRegistry, AdminCall, Role};
 use baton_routing::Refusal;
 use futures::future::join_all;
 use tokio::sync::watch;
@@ -104,8 +104,9 @@ fn new_record(set: &WorkerSet, name: &str, path: Option<&str>) -> AdapterRecord 
     AdapterRecord { name: name.into(), version, path: path.map(String::from), ..AdapterRecord::default() }
 }
 
+/// No adapter applies to an encoder, so those are left out.
 pub fn accepting(set: &Arc<WorkerSet>) -> Vec<SetMember> {
-    set.members().into_iter().filter(|member| !member.load.draining).collect()
+    set.members().into_iter().filter(|member| !member.load.draining && member.load.role != Role::Encoder).collect()
 }
 
 /// Syncs whenever the set's registry or the worker's adapter `epoch` changes, and again after a failure.

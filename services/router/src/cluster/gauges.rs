@@ -46,6 +46,7 @@ pub fn read(sets: &WorkerSets, catalog: &Catalog, held: &HeldRequests, reachabil
             scrape.set(series, help, &vec![("model", name.clone())], value as f64);
         }
         scrape.add_versions(&name, &lineup);
+        scrape.add_encoders(&name, &Vec::from_iter(loads.extract_if(.., |load| load.role == Role::Encoder)));
         scrape.add_roles(&name, &loads);
         let leading = lineup.leading(None);
         scrape.add_for_gateways(&name, leading.as_ref().map(|model| &*model.set), &loads, waiting);
@@ -105,6 +106,15 @@ impl Scrape {
                 load.prefill_backlog as f64
             });
         }
+    }
+
+    /// Encoders have series of their own, so that a sum over the roles still says whether a model can be served.
+    fn add_encoders(&mut self, name: &str, loads: &[Load]) {
+        let labels = vec![("model", name.to_owned())];
+        let serving = sum(loads, |load| !load.draining, |_| 1.0);
+        self.set("baton_encoders", "Encoders that take calls", &labels, serving);
+        let calls = sum(loads, |_| true, |load| load.running.into());
+        self.set("baton_encoder_calls_open", "Calls that the encoders are working on", &labels, calls);
     }
 
     /// Gateways see the cluster as one vLLM server. A disaggregated request counts once, on its decode worker.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use baton_protocol::{GroupRank, PageCounts, TransferTotals};
+use baton_protocol::{GroupRank, PageCounts, Role, TransferTotals};
 use baton_routing::{Presence, Standing, WorkerState};
 use futures::future::join_all;
 use schemars::JsonSchema;
@@ -57,8 +57,8 @@ pub struct WorkerView {
     pub id: String,
     pub role: String,
     /// `ready`, `cordoned`, `draining`, `unlisted` (gone from discovery), `unresponsive` (its figures are the last
-    /// known), `paused`, `standby` (its version has no share), `refused` (it cannot pair with the workers of its
-    /// version) or `incomplete` (the router lacks a rank of its group).
+    /// known), `paused`, `standby` (its version has no share, or no worker can use this encoder), `refused` (it cannot
+    /// pair with the workers of its version) or `incomplete` (the router lacks a rank of its group).
     pub state: String,
     /// Why it is refused, on standby or incomplete, or is paused though no trainer has asked for that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -139,7 +139,27 @@ pub(super) fn absent_models(catalog: &Catalog, held: &HeldRequests) -> Vec<Absen
 }
 
 pub(super) async fn workers(sets: &WorkerSets) -> Vec<WorkerView> {
-    join_all(sets.members().into_iter().map(|member| inspect(sets.lineup(&member.set.name), member))).await
+    let members = sets.members();
+    let views = members.iter().map(|it| inspect(sets.lineup(&it.set.name), it.clone(), misfit(it, &members)));
+    join_all(Vec::from_iter(views)).await
+}
+
+/// Says why none of its model's workers can use an encoder, if that is so.
+fn misfit(encoder: &SetMember, members: &[SetMember]) -> Option<String> {
+    if encoder.load.role != Role::Encoder {
+        return None;
+    }
+    let difference = |worker: &SetMember| {
+        let [ours, theirs] = [worker, encoder].map(|it| (it.worker.digest(&it.load), &it.worker.info.arithmetic));
+        match worker.set.pairing.check(&encoder.set.pairing) {
+            Err(mismatch) => Some(mismatch.to_string()),
+            Ok(()) if ours.0 != theirs.0 => Some("no worker has its weights".to_owned()),
+            Ok(()) => (ours.1 != theirs.1).then(|| format!("arithmetic differs: {} instead of {}", theirs.1, ours.1)),
+        }
+    };
+    let workers = members.iter().filter(|it| it.set.name == encoder.set.name && it.load.role != Role::Encoder);
+    // `None` is the least, so this is `Some` only if every worker differs.
+    workers.map(difference).min().flatten()
 }
 
 fn reason(exclusion: &Exclusion) -> String {
@@ -152,7 +172,7 @@ fn reason(exclusion: &Exclusion) -> String {
     }
 }
 
-async fn inspect(lineup: Lineup, member: SetMember) -> WorkerView {
+async fn inspect(lineup: Lineup, member: SetMember, misfit: Option<String>) -> WorkerView {
     let exclusion = lineup.exclusion(&member);
     let version = lineup.versions.iter().find(|model| model.version.is_run_by(&member.worker, &member.load));
     let weight_version = version.map(|model| model.version.name.to_string()).unwrap_or_default();
@@ -174,7 +194,7 @@ async fn inspect(lineup: Lineup, member: SetMember) -> WorkerView {
         Presence::Unlisted => "unlisted",
         Presence::Present if gap.is_some() => "incomplete",
         Presence::Present if load.pause.is_some() => "paused",
-        Presence::Present if exclusion.is_some() => "standby",
+        Presence::Present if exclusion.is_some() || misfit.is_some() => "standby",
         Presence::Present => "ready",
     };
     let warning = Some(info.warning.clone()).filter(|warning| !warning.is_empty());
@@ -184,7 +204,7 @@ async fn inspect(lineup: Lineup, member: SetMember) -> WorkerView {
         id: info.id.clone(),
         role: load.role.name().into(),
         state: state.into(),
-        reason: load.training.behind.or(exclusion.as_ref().map(reason)).or(gap),
+        reason: load.training.behind.or(exclusion.as_ref().map(reason)).or(gap).or(misfit),
         address: info.address.clone(),
         pid: info.pid,
         model: set.name.clone(),

@@ -116,10 +116,11 @@ impl WorkerSet {
         accepting.all(|worker| worker.is_full() || !version.is_run_by(&state.workers[&worker.id()].0, worker.load()))
     }
 
-    /// Lists the workers in the order in which they joined.
+    /// Lists the workers in the order in which they joined, and then the encoders.
     pub fn members(self: &Arc<Self>) -> Vec<SetMember> {
         let state = self.state.lock();
-        let members = state.dispatcher.fleet().workers().iter().map(|worker| SetMember {
+        let fleet = state.dispatcher.fleet();
+        let members = fleet.workers().iter().chain(fleet.encoders()).map(|worker| SetMember {
             set: self.clone(),
             id: worker.id(),
             worker: state.workers[&worker.id()].0.clone(),
