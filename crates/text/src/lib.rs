@@ -4,12 +4,12 @@
 //! Rendering a template, compiling a grammar and encoding a huge text can exhaust the stack or the memory, or go on for
 //! minutes. The router therefore does them in child processes.
 
+mod convert;
 mod files;
 mod grammar;
 mod output;
 mod template;
 mod text_files;
-mod tiktoken;
 mod tokenizer;
 
 pub use files::RawFiles;

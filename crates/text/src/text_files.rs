@@ -1,5 +1,6 @@
 //! The files of a model folder that a router needs, held in memory so that a worker can send them.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::io::ErrorKind;
 use std::ops::Deref;
@@ -7,7 +8,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use crate::files::{RawFiles, TEMPLATE_FOLDER, TOKENIZER, TOKENIZER_CONFIG};
-use crate::{Error, Result, Tokenizer, tiktoken};
+use crate::{Error, Result, Tokenizer, convert};
 
 /// The files, with the tokenizer that they describe. It is cheap to clone. Any file may be missing: a model without a
 /// tokenizer still serves token ids.
@@ -65,9 +66,9 @@ impl TextFiles {
             return Ok(files);
         }
         // The tokenizer is converted once, here, so that routers and their children know only one form.
-        let Some(converted) = tiktoken::as_tokenizer_json(folder, &files)? else { return Ok(files) };
-        let pieces = files.files().map(|(name, bytes)| (name.to_owned(), bytes.to_vec()));
-        Ok(Self::from_pieces(pieces.chain([(TOKENIZER.into(), converted)])))
+        let mut all: BTreeMap<_, _> = files.files().map(|(name, bytes)| (name.to_owned(), bytes.to_vec())).collect();
+        all.extend(convert::converted_files(folder, &files)?);
+        Ok(Self::from_pieces(all))
     }
 
     /// Pieces with one name are joined in order.
@@ -94,7 +95,8 @@ impl TextFiles {
         if !self.has_tokenizer() && self.get(TOKENIZER_CONFIG).is_some() {
             tracing::warn!(
                 "the model has no {TOKENIZER}, so it takes only token ids; transformers writes one with \
-                 AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
+                 AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER), or copy in that of a model with the \
+                 same vocabulary"
             );
         }
         if self.has_tokenizer() { Tokenizer::load(&self.raw).map(Some) } else { Ok(None) }

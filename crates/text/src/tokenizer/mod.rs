@@ -22,6 +22,7 @@ use self::marker::ImageMarker;
 pub use self::truncation::Truncation;
 use self::vocabulary::Vocabulary;
 use self::words::WordCache;
+pub(crate) use self::words::{LLAMA3_WORDS, QWEN_WORDS};
 use crate::files::{TOKENIZER, TOKENIZER_CONFIG};
 use crate::{Error, RawFiles, Result};
 

@@ -13,12 +13,13 @@ use crate::{Error, Result};
 const MAX_WORDS: usize = 50_000;
 const MAX_WORD_BYTES: usize = 48;
 
-/// The split patterns of Llama 3 (also GLM and StableLM) and of Qwen. No match of theirs runs from a visible character
-/// into a space.
-const WORD_PATTERNS: [&str; 2] = [
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-];
+/// The split pattern of Llama 3, GLM and StableLM.
+pub(crate) const LLAMA3_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// The split pattern of Qwen and Grok 2.
+pub(crate) const QWEN_WORDS: &str =
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// No match of these runs from a visible character into a space.
+const WORD_PATTERNS: [&str; 2] = [LLAMA3_WORDS, QWEN_WORDS];
 
 #[derive(Default)]
 pub(super) struct WordCache(RwLock<HashMap<Box<str>, Box<[u32]>>>);

@@ -1,5 +1,6 @@
 mod byte_fallback;
 mod calls;
+mod converted;
 mod corpus;
 mod grammar;
 mod input_grammar;
@@ -9,7 +10,6 @@ mod schema;
 mod stop_regexes;
 mod template;
 mod thinking;
-mod tiktoken;
 mod tokenizer;
 
 use std::sync::LazyLock;
