@@ -1,6 +1,7 @@
 //! Reads a checkpoint's JSON files as Python writes them and as editors save them.
 
 use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
 
 /// Python writes these without quotes for the floats that JSON lacks.
 const NOT_FINITE: [&[u8]; 3] = [b"NaN", b"Infinity", b"-Infinity"];
@@ -24,6 +25,17 @@ pub fn parse<T: DeserializeOwned>(file: &[u8]) -> serde_json::Result<T> {
         rest = after;
     }
     serde_json::from_slice(&json)
+}
+
+/// Given Yi-VL's `config.json`, names the files with the settings of its vision encoder and of its image processor.
+///
+/// They are published in a folder under `vit/`. Only the folder's own name is taken from the setting, which users
+/// replace with paths of their own machines.
+pub fn vision_tower_files(config: &Map<String, Value>) -> Option<[String; 2]> {
+    let tower = config.get("mm_vision_tower")?.as_str()?;
+    let name = std::path::Path::new(tower).file_name()?.to_str()?;
+    let files = ["config.json", "preprocessor_config.json"].map(|file| format!("vit/{name}/{file}"));
+    (config.get("mm_projector_type")? == "mlp2x_gelu_Norm").then_some(files)
 }
 
 #[cfg(test)]

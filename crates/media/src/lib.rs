@@ -2,6 +2,7 @@
 //!
 //! Nothing here needs weights, so a router and a worker reach the same token counts from the same files.
 
+mod audio;
 mod container;
 mod decode;
 mod layouts;
@@ -9,6 +10,7 @@ mod patches;
 mod processor;
 mod settings;
 
+pub use audio::AudioLayout;
 pub use baton_kv::MediaKind;
 pub use decode::{MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, measure};
 pub use patches::{PatchFormat, Tile};

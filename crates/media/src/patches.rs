@@ -14,7 +14,8 @@ pub struct Tile {
     pub width: usize,
     /// The pixels are this many frames of a video, one after the other. An image is one.
     pub frames: usize,
-    /// Each pixel has three levels, and the rows follow each other.
+    /// Each pixel has three levels, and the rows follow each other. A tile of audio has
+    /// [other contents](crate::AudioLayout).
     pub rgb: Arc<[u8]>,
 }
 
@@ -47,6 +48,18 @@ pub struct PatchFormat {
 }
 
 impl PatchFormat {
+    /// Each pixel is a token. An audio encoder has this format, since it too has one row for each token.
+    pub(crate) const PLAIN: Self = Self {
+        side: 1,
+        merged: 1,
+        frames: 1,
+        channels_last: false,
+        filter: FilterType::Nearest,
+        rescale: 1.0,
+        mean: [0.0; 3],
+        deviation: [1.0; 3],
+    };
+
     pub(crate) fn read(images: &ConfigFile, side: u32, merged: u32) -> Result<Self> {
         for switch in ["do_resize", "do_rescale", "do_normalize"] {
             images.expect(switch, true)?;

@@ -5,6 +5,7 @@ use std::ops::Range;
 use image::{RgbImage, imageops};
 use serde_json::Value;
 
+use crate::audio::AudioLayout;
 use crate::decode::{decode, measure};
 use crate::layouts::{self, Preprocessing};
 use crate::patches::{PatchFormat, Tile};
@@ -24,6 +25,7 @@ pub struct Expanded {
     /// For each image, where in `tokens` it stands.
     pub spans: Vec<Range<usize>>,
     /// For each image, its columns and rows of tokens, unless all of the model's tiles are alike.
+    /// LLaVA-NeXT has its columns and rows of tiles here.
     pub grids: Vec<Option<(u32, u32)>>,
 }
 
@@ -46,9 +48,14 @@ impl Processor {
     pub fn from_files<'a>(file: impl Fn(&str) -> Option<&'a [u8]>) -> Result<Option<Self>> {
         let [model, older, newer] = CONFIG_FILES.map(|name| ConfigFile::parse(name, file(name)));
         let model = model?;
+        if let Some(names) = model.vision_tower_files() {
+            let [tower, images] = names.map(|name| ConfigFile::parse(&name, file(&name)));
+            return Ok(Some(Self(layouts::yi::read(&model, &tower?, &images?)?)));
+        }
         let Some(read) = model.value("model_type").as_str().and_then(layouts::find) else { return Ok(None) };
         let newer = newer?;
-        let images = match newer.value("image_processor") {
+        let hears = model.value("model_type") == "qwen3_asr";
+        let images = match newer.value(if hears { "feature_extractor" } else { "image_processor" }) {
             Value::Null => older?,
             section => newer.part(section),
         };
@@ -56,7 +63,12 @@ impl Processor {
     }
 
     pub fn takes(&self, kind: MediaKind) -> bool {
-        kind == MediaKind::Image
+        kind == if self.audio().is_some() { MediaKind::Audio } else { MediaKind::Image }
+    }
+
+    /// Returns `None` for a model that takes no audio. One that does takes no images.
+    pub fn audio(&self) -> Option<&AudioLayout> {
+        self.0.layout.audio()
     }
 
     pub fn patches(&self) -> PatchFormat {
@@ -81,19 +93,33 @@ impl Processor {
     /// Returns the most tokens that each of the encoder's lanes takes, in rising order. A lane works on one tile at a
     /// time, so where tiles vary, small ones have lanes of their own and need not wait for a large one.
     pub fn lanes(&self) -> Vec<usize> {
-        let shares: &[usize] = if self.grid((1, 1)).is_some() { &[16, 4, 1] } else { &[1] };
+        let shares: &[usize] = if self.0.layout.varies() { &[16, 4, 1] } else { &[1] };
         shares.iter().map(|share| self.most_tokens() / share).collect()
     }
 
     /// Returns the first lane with room for a tile. A tile that is too large for all of them gets the last.
     pub fn lane(&self, tile: &Tile) -> usize {
-        let (tokens, lanes) = (self.patches().tokens(tile), self.lanes());
+        let (tokens, lanes) = (self.tokens(tile), self.lanes());
         lanes.partition_point(|&room| room < tokens).min(lanes.len() - 1)
     }
 
-    /// Returns how many tokens each tile of an image has, given the image's [grid](Expanded::grids).
+    /// Returns the columns and rows of the tokens that the encoder computes for a tile, unless it is malformed.
+    pub fn tile_grid(&self, tile: &Tile) -> Option<[usize; 2]> {
+        match self.audio() {
+            Some(audio) => Some([audio.tokens_in(tile)?, 1]),
+            None => self.0.patches.grid(tile),
+        }
+    }
+
+    /// Returns how many embeddings the encoder gives for a tile. That may be more than it computes: zeros fill up a
+    /// clip's last tile, and LLaVA-NeXT's newline follows each of its tiles.
+    pub fn tokens(&self, tile: &Tile) -> usize {
+        if self.0.layout.varies() { self.0.patches.tokens(tile) } else { self.tile_tokens(None) }
+    }
+
+    /// Returns the [tokens](Self::tokens) of each tile of an image, given the image's [grid](Expanded::grids).
     pub fn tile_tokens(&self, grid: Option<(u32, u32)>) -> usize {
-        grid.map_or(self.most_tokens(), |(columns, rows)| (columns as usize * rows as usize).max(1))
+        self.0.layout.tile_tokens(grid)
     }
 
     /// Expands a prompt that has one placeholder for each image. `encode` tokenizes text, adding no special tokens.
@@ -155,11 +181,15 @@ impl Processor {
     pub fn runs(&self, kind: MediaKind, prompt: &[u32], span: Range<usize>, grid: Option<(u32, u32)>) -> Vec<TileRun> {
         let per_tile = self.tile_tokens(grid);
         let is_replaced = |position: &usize| kind == MediaKind::Video || prompt[*position] == self.0.image_token;
-        let places: Vec<_> = span.filter(is_replaced).enumerate().collect();
-        let runs = places.chunk_by(|a, b| a.0 / per_tile == b.0 / per_tile && a.1 + 1 == b.1).map(|run| {
-            let (token, position) = run[0];
-            TileRun { positions: position..position + run.len(), tile: token / per_tile, first_token: token % per_tile }
-        });
+        let places: Vec<_> = span.filter(is_replaced).collect();
+        let in_turn = || (0..places.len()).map(|token| [token / per_tile, token % per_tile]).collect();
+        let order = self.0.layout.order(grid, places.len()).unwrap_or_else(in_turn);
+        let places: Vec<_> = places.into_iter().zip(order).collect();
+        let runs =
+            places.chunk_by(|&(position, [tile, token]), next| (position + 1, [tile, token + 1]) == *next).map(|run| {
+                let (position, [tile, first_token]) = run[0];
+                TileRun { positions: position..position + run.len(), tile, first_token }
+            });
         runs.collect()
     }
 
@@ -175,7 +205,10 @@ impl Processor {
         match kind {
             MediaKind::Image => self.cut(data, grid, is_wanted),
             MediaKind::Video => Ok(vec![self.frames(data, grid)?]),
-            MediaKind::Audio => Err(Error::Input("this model takes no audio".into())),
+            MediaKind::Audio => match self.audio() {
+                Some(audio) if grid.is_none() => audio.tiles(data, is_wanted),
+                _ => Err(Error::Input("this model takes no such audio".into())),
+            },
         }
     }
 

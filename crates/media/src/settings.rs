@@ -5,27 +5,27 @@ use serde_json::Value;
 
 use crate::{Error, Result};
 
-/// The files that [`Processor::from_files`] may ask for.
+/// The files that [`Processor::from_files`] may ask for, besides [Yi-VL's](baton_json::vision_tower_files).
 pub const CONFIG_FILES: [&str; 3] = ["config.json", "preprocessor_config.json", "processor_config.json"];
 
 /// transformers scales no image past this.
 const LONGEST_SIDE: u32 = 4096;
 
 pub struct ConfigFile {
-    file: &'static str,
+    file: String,
     values: Value,
 }
 
 impl ConfigFile {
-    pub fn parse(file: &'static str, bytes: Option<&[u8]>) -> Result<Self> {
+    pub fn parse(file: &str, bytes: Option<&[u8]>) -> Result<Self> {
         let values = bytes.map(baton_json::parse).transpose();
         let values = values.map_err(|error| Error::Config(format!("{file} is not JSON: {error}")))?;
-        Ok(Self { file, values: values.unwrap_or_default() })
+        Ok(Self { file: file.into(), values: values.unwrap_or_default() })
     }
 
     /// A part of this file, whose errors name the same file.
     pub fn part(&self, values: &Value) -> Self {
-        Self { file: self.file, values: values.clone() }
+        Self { file: self.file.clone(), values: values.clone() }
     }
 
     /// Fills in the keys that the file leaves out.
@@ -33,7 +33,12 @@ impl ConfigFile {
         for (key, value) in self.values.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
             defaults[key] = value.clone();
         }
-        Self { file: self.file, values: defaults }
+        Self { file: self.file.clone(), values: defaults }
+    }
+
+    /// Names the further files that a model with these settings needs.
+    pub fn vision_tower_files(&self) -> Option<[String; 2]> {
+        baton_json::vision_tower_files(self.values.as_object()?)
     }
 
     pub fn is_absent(&self) -> bool {

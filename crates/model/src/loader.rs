@@ -15,8 +15,15 @@ use crate::tensors::{Tensor, Tensors};
 use crate::{Checkpoint, Result, Shard, Slice};
 
 /// Published checkpoints keep the decoder under one of these prefixes.
-const DECODER_PREFIXES: [&str; 6] =
-    ["model.", "", "model.text_model.", "language_model.model.", "model.language_model.", "backbone."];
+const DECODER_PREFIXES: [&str; 7] = [
+    "model.",
+    "",
+    "model.text_model.",
+    "language_model.model.",
+    "model.language_model.",
+    "backbone.",
+    "thinker.model.",
+];
 
 /// Some outputs of one stored projection.
 #[derive(Clone, Debug)]
@@ -267,6 +274,29 @@ impl<'a> WeightLoader<'a> {
     /// Loads a [`linear`](Self::linear) for this rank's share of the outputs.
     pub fn shared_linear(&mut self, name: String, inputs: usize, outputs: usize, has_bias: bool) -> Result<Linear> {
         self.linear(&[self.share(name, outputs)?], inputs, has_bias)
+    }
+
+    /// Loads a [`shared_linear`](Self::shared_linear) from a dense tensor of this shape, whose inputs are all places of
+    /// one channel after another. The matrix takes all channels of one place after another.
+    pub fn channels_last(&mut self, name: String, shape: &[usize], channels: usize, has_bias: bool) -> Result<Linear> {
+        let all = self.tensor(&format!("{name}.weight"))?.shaped(shape)?.floats()?;
+        let (part, inputs, size) =
+            (self.share(name, shape[0])?, shape[1..].iter().product::<usize>(), all.kind.bytes());
+        let outputs = part.take.len();
+        let mut bytes = vec![0; outputs * inputs * size];
+        if self.backend.reads_matrices() {
+            for (index, value) in bytes.chunks_mut(size).enumerate() {
+                let (row, place, channel) =
+                    (part.take.start + index / inputs, index % inputs / channels, index % channels);
+                value.copy_from_slice(
+                    &all.bytes[(row * inputs + channel * (inputs / channels) + place) * size..][..size],
+                );
+            }
+        }
+        let own = MatrixPart::whole(Weights::Dense(Floats { bytes: &bytes, ..all }), outputs, inputs);
+        let matrix = self.backend.load_matrix(&[own], Storage::Native)?;
+        let bias = has_bias.then(|| self.biases(&[part]).and_then(|bias| self.constant(&bias))).transpose()?;
+        Ok(Linear { matrix, bias, outputs })
     }
 
     /// Reserves scratch memory in a slot for activations of this width.

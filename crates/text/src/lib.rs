@@ -11,6 +11,7 @@ mod output;
 mod template;
 mod text_files;
 mod tokenizer;
+mod vision_tower;
 
 pub use files::RawFiles;
 pub use grammar::{

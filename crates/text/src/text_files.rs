@@ -46,6 +46,11 @@ impl TextFiles {
     ];
 
     pub fn read(folder: &Path) -> Result<Self> {
+        let files = Self::read_usual(folder)?;
+        Ok(crate::vision_tower::completed(folder, &files)?.map_or(files, Self::from_pieces))
+    }
+
+    fn read_usual(folder: &Path) -> Result<Self> {
         let templates = std::fs::read_dir(folder.join(TEMPLATE_FOLDER))
             .into_iter()
             .flatten()

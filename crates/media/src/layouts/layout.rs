@@ -6,6 +6,7 @@ use std::sync::Arc;
 use image::{RgbImage, imageops};
 
 use crate::Result;
+use crate::audio::AudioLayout;
 use crate::patches::PatchFormat;
 use crate::settings::ConfigFile;
 
@@ -18,7 +19,27 @@ pub trait TileLayout: Debug + Send + Sync {
     fn most_tokens(&self) -> usize;
 
     /// Returns the columns and rows of tokens for an image of this size, unless all tiles are alike.
+    /// LLaVA-NeXT gives its columns and rows of tiles instead.
     fn grid(&self, _size: (u32, u32)) -> Option<(u32, u32)> {
+        None
+    }
+
+    /// Tells whether tiles differ in shape.
+    fn varies(&self) -> bool {
+        self.grid((1, 1)).is_some()
+    }
+
+    /// Returns how many embeddings the encoder gives for each tile of an image with this grid.
+    fn tile_tokens(&self, grid: Option<(u32, u32)>) -> usize {
+        grid.map_or(self.most_tokens(), |(columns, rows)| (columns as usize * rows as usize).max(1))
+    }
+
+    /// Returns a tile, and a token of it, for each of an image's `tokens`, unless the tiles simply follow each other.
+    fn order(&self, _grid: Option<(u32, u32)>, _tokens: usize) -> Option<Vec<[usize; 2]>> {
+        None
+    }
+
+    fn audio(&self) -> Option<&AudioLayout> {
         None
     }
 
@@ -47,8 +68,12 @@ pub struct Preprocessing {
 impl Preprocessing {
     /// Describes a model whose placeholder is also its image token.
     pub fn new(model: &ConfigFile, layout: impl TileLayout + 'static, patches: PatchFormat) -> Result<Self> {
-        let image_token = model.get("image_token_id", model.get("image_token_index", None).ok())?;
+        let image_token = Self::image_token(model)?;
         Ok(Self { layout: Arc::new(layout), patches, placeholder: image_token, image_token })
+    }
+
+    pub fn image_token(model: &ConfigFile) -> Result<u32> {
+        model.get("image_token_id", model.get("image_token_index", None).ok())
     }
 }
 
@@ -63,13 +88,33 @@ pub struct SquareTile {
 impl SquareTile {
     /// `merged` is the side, in patches, of the square that makes one token.
     pub fn read(model: &ConfigFile, images: &ConfigFile, merged: u32) -> Result<(Self, PatchFormat)> {
-        let side = model.side("vision_config.image_size", Some(224))?;
-        let patch = model.side("vision_config.patch_size", Some(32))?;
+        Self::read_section(model, "vision_config.", images, merged)
+    }
+
+    /// The keys of the encoder's settings begin with `section`.
+    pub fn read_section(
+        model: &ConfigFile,
+        section: &str,
+        images: &ConfigFile,
+        merged: u32,
+    ) -> Result<(Self, PatchFormat)> {
+        let [side_key, patch_key] = ["image_size", "patch_size"].map(|key| format!("{section}{key}"));
+        let (side, patch) = (model.side(&side_key, Some(224))?, model.side(&patch_key, Some(32))?);
         if !side.is_multiple_of(patch * merged) {
-            return Err(model.refuse("vision_config.patch_size"));
+            return Err(model.refuse(&patch_key));
         }
         let tokens = ((side / patch / merged) as usize).pow(2);
         Ok((Self { side, tokens }, PatchFormat::read(images, patch, merged)?))
+    }
+
+    /// Refuses an image processor that would scale or crop a tile once more.
+    pub fn check_unchanged(self, images: &ConfigFile) -> Result<()> {
+        for (key, member) in [("size", "shortest_edge"), ("crop_size", "width"), ("crop_size", "height")] {
+            if images.edge(key, member)? != self.side {
+                return Err(images.refuse(key));
+            }
+        }
+        Ok(())
     }
 
     pub fn at(self, image: &RgbImage, x: u32, y: u32) -> RgbImage {

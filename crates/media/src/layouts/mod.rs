@@ -5,7 +5,10 @@ mod gemma4;
 mod idefics;
 mod layout;
 mod llava;
+mod llava_next;
 mod qwen;
+mod qwen_asr;
+pub mod yi;
 
 pub use layout::Preprocessing;
 
@@ -21,6 +24,8 @@ pub fn find(model_type: &str) -> Option<ReadPreprocessing> {
         "gemma4" => Some(gemma4::read),
         "idefics3" => Some(idefics::read),
         "llava" => Some(llava::read),
+        "llava_next" => Some(llava_next::read),
+        "qwen3_asr" => Some(qwen_asr::read),
         "qwen2_vl" | "qwen2_5_vl" | "qwen3_vl" | "qwen3_vl_moe" | "qwen3_5" | "qwen3_5_moe" => Some(qwen::read),
         _ => None,
     }

@@ -136,6 +136,11 @@ impl ConfigFields {
         self.section(key)?.ok_or_else(|| self.invalid(key, "is missing"))
     }
 
+    /// Names the files with the settings of Yi-VL's encoder and image processor, if this is its `config.json`.
+    pub fn vision_tower_files(&self) -> Option<[String; 2]> {
+        baton_json::vision_tower_files(&self.values)
+    }
+
     /// Returns the first of a setting's spellings that is present, or else the first.
     pub fn spelling<'a>(&self, keys: [&'a str; 2]) -> &'a str {
         keys.into_iter().find(|key| self.values.get(*key).is_some_and(|value| !value.is_null())).unwrap_or(keys[0])

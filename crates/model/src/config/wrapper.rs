@@ -26,6 +26,8 @@ const WRAPPERS: &[Wrapper] = &[
     },
     Wrapper { model_type: "idefics3", class: "Idefics3", text_defaults: r#"{"model_type": "llama"}"#, tied: false },
     Wrapper { model_type: "llava", class: "Llava", text_defaults: r#"{"model_type": "llama"}"#, tied: false },
+    Wrapper { model_type: "llava_next", class: "LlavaNext", text_defaults: r#"{"model_type": "llama"}"#, tied: false },
+    Wrapper { model_type: "qwen3_asr", class: "Qwen3ASR", text_defaults: r#"{"model_type": "qwen3"}"#, tied: true },
     Wrapper {
         model_type: "minimax_m3_vl",
         class: "MiniMaxM3Sparse",
@@ -78,6 +80,11 @@ pub fn read_decoder(top: &ConfigFields, architectures: &[String]) -> Result<(Con
     let Some(wrapper) = WRAPPERS.iter().find(|wrapper| wrapper.model_type == model_type) else {
         return Ok((top.clone(), describe(top, architectures)?));
     };
+    if top.vision_tower_files().is_some() {
+        // Yi-VL is a Llama at the top. A `text_config` has only the defaults with which transformers saved it again.
+        let text = top.clone().with("model_type", "llama");
+        return describe(&text, &[]).map(|decoder| (text, decoder));
+    }
     for name in architectures {
         // transformers spells some classes with an underscore that their makers leave out.
         let generates = name.replace('_', "") == format!("{}ForConditionalGeneration", wrapper.class.replace('_', ""));
@@ -85,7 +92,12 @@ pub fn read_decoder(top: &ConfigFields, architectures: &[String]) -> Result<(Con
     }
     // Older Qwens keep the decoder's settings at the top, and some repeat the wrapper's type beside them.
     let is_flat = top.section("text_config")?.is_none() && top.has("num_hidden_layers");
-    let mut text = if is_flat { top.clone() } else { top.required_section("text_config")? };
+    let mut text = match top.section("thinker_config")? {
+        // Qwen3-ASR's maker keeps the settings one level down, and has its own name for Qwen3.
+        Some(thinker) => thinker.required_section("text_config")?.without("model_type"),
+        None if is_flat => top.clone(),
+        None => top.required_section("text_config")?,
+    };
     if text.optional::<String>("model_type")?.as_ref() == Some(&model_type) {
         text = text.without("model_type");
     }

@@ -27,7 +27,7 @@ const SHARD_INDEX: &str = "model.safetensors.index.json";
 const PARALLEL_FILES: usize = 4;
 
 /// All that Baton reads besides the weights. A repository need not have each of them. `*` stands for a name.
-const SMALL_FILES: [&str; 17] = [
+const SMALL_FILES: [&str; 19] = [
     CONFIG,
     "tokenizer.json",
     "tiktoken.model",
@@ -41,6 +41,8 @@ const SMALL_FILES: [&str; 17] = [
     "additional_chat_templates/*.jinja",
     "preprocessor_config.json",
     "processor_config.json",
+    "vit/*/config.json",
+    "vit/*/preprocessor_config.json",
     "modules.json",
     "*_Pooling/config.json",
     "sentence_bert_config.json",

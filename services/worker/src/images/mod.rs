@@ -241,7 +241,7 @@ impl ImageEncoder {
                     core.end(id, Outcome::Invalid("an image has too many placeholders".into()));
                     return Ok(true);
                 };
-                let tokens = self.processor.patches().tokens(pixels);
+                let tokens = self.processor.tokens(pixels);
                 let slice = TileSlice::First { width: pixels.width, frames: pixels.frames, rgb: pixels.rgb.clone() };
                 (tile, TileEmbeddings::new(tokens, engine.info().hidden_size), slice)
             }

@@ -43,15 +43,26 @@ impl PreNormLayer {
 
     /// Loads the layers of a CLIP or SigLIP encoder.
     pub fn clip(loader: &mut WeightLoader, prefix: &str, vision: &VisionConfig) -> Result<Vec<Self>> {
+        let parts = ["layer_norm1", "layer_norm2", "mlp.fc1", "mlp.fc2"];
+        Self::stack(loader, &format!("{prefix}encoder.layers"), parts, vision)
+    }
+
+    /// Loads layers whose attention has CLIP's names. The parts are the two norms and the feed-forward projections.
+    pub fn stack(
+        loader: &mut WeightLoader,
+        layers: &str,
+        [first_norm, second_norm, up, down]: [&str; 4],
+        vision: &VisionConfig,
+    ) -> Result<Vec<Self>> {
         let VisionConfig { hidden, intermediate, heads, activation, .. } = *vision;
         let own_heads = loader.shard.share(heads);
         let load = |index: usize| {
-            let name = |part: &str| format!("{prefix}encoder.layers.{index}.{part}");
+            let name = |part: &str| format!("{layers}.{index}.{part}");
             let qkv = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]
                 .map(|part| ProjectionPart::heads(name(part), heads, &own_heads, vision.head_dim()));
             let widths = [hidden, intermediate, hidden];
-            let mlp = Mlp::plain(loader, ["mlp.fc1", "mlp.fc2"].map(name), widths, activation, true)?;
-            Self::load(loader, vision, &qkv, ["layer_norm1", "self_attn.out_proj", "layer_norm2"].map(name), mlp)
+            let mlp = Mlp::plain(loader, [up, down].map(name), widths, activation, true)?;
+            Self::load(loader, vision, &qkv, [first_norm, "self_attn.out_proj", second_norm].map(name), mlp)
         };
         (0..vision.layers).map(load).collect()
     }

@@ -1,5 +1,6 @@
-//! Runs a vision encoder, and projects its output into the decoder's residual stream.
+//! Runs a vision or audio encoder, and projects its output into the decoder's residual stream.
 
+mod audio;
 mod gemma3;
 mod gemma4;
 mod gemma4_layer;
@@ -12,5 +13,6 @@ mod pooling;
 mod qwen;
 mod slices;
 mod square;
+mod yi;
 
 pub use slices::VisionEncoder;

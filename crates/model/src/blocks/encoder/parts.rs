@@ -26,6 +26,11 @@ pub trait EncoderEnds: Send {
     /// Makes tokens of their patches' states, which it may overwrite. A token's patches are consecutive rows. The
     /// states come from the last layer, or else from the tap with this index.
     fn project(&self, pass: &mut ForwardPass, tap: Option<usize>, patches: View, output: View) -> Result<()>;
+
+    /// Returns the embedding of the tokens that a tile has beyond those that are computed. It is repeated as needed.
+    fn filler(&self) -> &[f32] {
+        &[0.0]
+    }
 }
 
 /// The blocks before and after a layer's attention.

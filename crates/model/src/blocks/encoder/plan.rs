@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use baton_media::AudioLayout;
+
 use crate::config::VisionConfig;
 
 /// A phase goes over all rows before the next one begins, because attention needs every key.
@@ -63,7 +65,10 @@ impl TilePlan {
         phases.push(EncoderPhase::Project(None));
         let slices = phases.into_iter().flat_map(|phase| {
             let count = if matches!(phase, EncoderPhase::Project(_)) { by_token.len() } else { places.len() };
-            (0..count).step_by(slice_rows).map(move |first| (phase, first..count.min(first + slice_rows)))
+            // The convolutions over one second of audio are about as much work as a slice of a layer.
+            let convolves = matches!(phase, EncoderPhase::Embed) && vision.processor.audio().is_some();
+            let step = if convolves { AudioLayout::SECOND_TOKENS } else { slice_rows };
+            (0..count).step_by(step).map(move |first| (phase, first..count.min(first + step)))
         });
         let mut slices: Vec<_> = slices.collect();
         slices.reverse();

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use baton_kernels::{HeadShape, Rotary, View};
-use baton_media::Tile;
+use baton_media::{AudioLayout, Tile};
 use baton_protocol::{TileRows, TileSlice};
 
 use super::parts::{EncoderLayer, EncoderParts, PatchRows};
 use super::plan::{EncoderPhase, TilePlan};
-use super::{gemma3, gemma4, idefics, llava, qwen};
+use super::{audio, gemma3, gemma4, idefics, llava, qwen, yi};
 use crate::blocks::ForwardPass;
 use crate::blocks::rotary::{RotaryTable, TokenPosition};
 use crate::config::{EncoderKind, VisionConfig};
@@ -42,9 +42,11 @@ struct LaneRows {
 
 fn load_parts(loader: &mut WeightLoader, vision: &VisionConfig, text_hidden: usize) -> Result<EncoderParts> {
     match vision.encoder {
-        EncoderKind::Llava { projector_activation, projector_bias } => {
-            llava::load(loader, vision, text_hidden, projector_activation, projector_bias)
+        EncoderKind::Llava { projector_activation, projector_bias, has_newline } => {
+            llava::load(loader, vision, text_hidden, projector_activation, projector_bias, has_newline)
         }
+        EncoderKind::Yi => yi::load(loader, vision, text_hidden),
+        EncoderKind::Audio { bands, channels } => audio::load(loader, vision, text_hidden, [bands, channels]),
         EncoderKind::Gemma3 => gemma3::load(loader, vision, text_hidden),
         EncoderKind::Gemma4 { positions, clipped, standardized } => {
             gemma4::load(loader, vision, text_hidden, positions, clipped, standardized)
@@ -82,7 +84,10 @@ impl VisionEncoder {
             slice_rows,
             residual: loader.buffer_of(ScratchSlot::Tile, rows, hidden),
             qkv: loader.buffer_of(ScratchSlot::TileHeads, rows, 3 * own_columns).bf16(),
-            pixels: loader.buffer(ScratchSlot::Projected, patches.values()),
+            pixels: match vision.processor.audio() {
+                Some(audio) => loader.buffer_of(ScratchSlot::Projected, AudioLayout::SECOND_FRAMES, audio.bands),
+                None => loader.buffer(ScratchSlot::Projected, patches.values()),
+            },
             angles: loader.buffer(ScratchSlot::Rotary, head_dim),
             attended: loader.buffer(ScratchSlot::Activated, hidden).bf16(),
             gathered: loader.buffer(ScratchSlot::Residual, hidden),
@@ -115,8 +120,14 @@ impl VisionEncoder {
             EncoderPhase::Heads(layer) => self.heads(pass, self.parts.layers[layer].as_ref(), &plan, rows)?,
             EncoderPhase::Attend(layer) => self.attend(pass, layer, &plan, rows)?,
             EncoderPhase::Project(added) => {
-                let values = self.project(pass, added, &plan, rows)?;
-                made = Some(TileRows { added, values, is_last: plan.slices.is_empty() });
+                let (mut values, is_last) = (self.project(pass, added, &plan, rows)?, plan.slices.is_empty());
+                if is_last {
+                    let processor = &self.vision.processor;
+                    let computed = plan.by_token.len() / processor.patches().per_token();
+                    let missing = processor.tokens(&tile).saturating_sub(computed) * self.output.columns;
+                    values.extend(self.parts.ends.filler().iter().cycle().take(missing));
+                }
+                made = Some(TileRows { added, values, is_last });
             }
         }
         self.lanes[lane].under_way = (!plan.slices.is_empty()).then_some((tile, plan));
@@ -126,7 +137,7 @@ impl VisionEncoder {
     /// Plans a tile, and returns its lane.
     fn begin(&mut self, tile: Tile) -> Result<usize> {
         let processor = &self.vision.processor;
-        let grid = processor.patches().grid(&tile).filter(|[columns, rows]| columns * rows <= processor.most_tokens());
+        let grid = processor.tile_grid(&tile).filter(|[columns, rows]| columns * rows <= processor.most_tokens());
         let grid = grid.ok_or_else(|| Error::BadStep("a tile's pixels do not fit the encoder".into()))?;
         let lane = processor.lane(&tile);
         let plan = TilePlan::new(&self.vision, grid, self.lanes[lane].first_row, self.slice_rows);
@@ -136,6 +147,11 @@ impl VisionEncoder {
 
     fn embed(&self, pass: &mut ForwardPass, tile: &Tile, plan: &TilePlan, rows: Range<usize>) -> Result<()> {
         let (patches, format) = (patch_rows(plan, rows.clone()), self.vision.processor.patches());
+        if let Some(audio) = self.vision.processor.audio() {
+            let levels = pass.view(self.pixels, AudioLayout::SECOND_FRAMES);
+            pass.backend.write(&audio.second(tile, rows.start / AudioLayout::SECOND_TOKENS), levels)?;
+            return self.parts.ends.embed(pass, &patches, levels, whole_tile(pass, self.residual, plan).rows(rows));
+        }
         let class_rows = self.vision.class_rows().saturating_sub(rows.start);
         let mut values = vec![0.0; class_rows * format.values()];
         patches.places[class_rows..].iter().for_each(|&place| format.append(tile, place, &mut values));

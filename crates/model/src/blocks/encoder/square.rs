@@ -9,12 +9,13 @@ use crate::config::VisionConfig;
 use crate::loader::{Linear, WeightLoader};
 
 /// Published checkpoints keep the encoder under one of these prefixes.
-const PREFIXES: [&str; 5] = [
+const PREFIXES: [&str; 6] = [
     "model.vision_model.",
     "vision_tower.vision_model.",
     "model.vision_tower.vision_model.",
     "vision_tower.",
     "model.vision_tower.",
+    "model.vision_tower.vision_tower.vision_model.",
 ];
 
 pub struct SquareTower {

@@ -1,4 +1,4 @@
-//! Reads the CLIP encoder of LLaVA and the SigLIP encoder of SmolVLM.
+//! Reads the CLIP encoder of LLaVA and Yi-VL, and the SigLIP encoder of SmolVLM.
 
 use baton_media::Processor;
 
@@ -26,13 +26,25 @@ pub fn llava(top: &ConfigFields, processor: Processor) -> Result<VisionConfig> {
     let encoder = EncoderKind::Llava {
         projector_activation: top.activation("projector_hidden_act")?,
         projector_bias: top.flag("multimodal_projector_bias")?,
+        has_newline: top.required::<String>("model_type")? == "llava_next",
     };
-    let stored = VisionConfig::clip(&fields, processor, encoder)?;
-    // The setting is an index into the embeddings followed by each layer's output. A negative one counts from the end.
-    let layers = match top.required::<isize>("vision_feature_layer") {
+    up_to_layer(VisionConfig::clip(&fields, processor, encoder)?, &top, "vision_feature_layer")
+}
+
+/// `tower` is the `config.json` in the encoder's own folder.
+pub fn yi(top: &ConfigFields, tower: ConfigFields, processor: Processor) -> Result<VisionConfig> {
+    let fields = tower.section("vision_config")?.unwrap_or(tower).with_defaults(CLIP_DEFAULTS);
+    top.only("mm_vision_select_feature", "patch")?;
+    top.unset(&["mm_use_im_start_end"])?;
+    up_to_layer(VisionConfig::clip(&fields, processor, EncoderKind::Yi)?, top, "mm_vision_select_layer")
+}
+
+/// The setting is an index into the embeddings followed by each layer's output. A negative one counts from the end.
+fn up_to_layer(stored: VisionConfig, top: &ConfigFields, key: &str) -> Result<VisionConfig> {
+    let layers = match top.required::<isize>(key) {
         Ok(index @ 0..) if index.unsigned_abs() <= stored.layers => Some(index.unsigned_abs()),
         Ok(index @ ..0) => (stored.layers + 1).checked_add_signed(index),
         _ => None,
     };
-    Ok(VisionConfig { layers: layers.ok_or_else(|| top.unsupported("vision_feature_layer"))?, ..stored })
+    Ok(VisionConfig { layers: layers.ok_or_else(|| top.unsupported(key))?, ..stored })
 }

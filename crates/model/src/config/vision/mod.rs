@@ -1,5 +1,6 @@
-//! Reads the settings of the vision encoders that feed a decoder.
+//! Reads the settings of the vision and audio encoders that feed a decoder.
 
+mod audio;
 mod clip;
 mod gemma;
 mod qwen;
@@ -36,6 +37,13 @@ pub fn read_vision(
             files.insert(name, text);
         }
     }
+    let (tower_files, mut tower) = (top.vision_tower_files(), Vec::new());
+    for name in tower_files.iter().flatten() {
+        let file = ConfigFields::read(folder, name)?;
+        canonical.push_str(&file.canonical());
+        files.insert(name.as_str(), file.canonical());
+        tower.push(file);
+    }
     let processor = Processor::from_files(|name| files.get(name).map(String::as_bytes))
         .map_err(|error| Error::Unsupported(error.to_string()))?;
     let Some(processor) = processor else { return Ok(None) };
@@ -43,7 +51,9 @@ pub fn read_vision(
         "gemma3" => gemma::gemma3(top, decoder, processor),
         "gemma4" => gemma::gemma4(top, text, decoder, processor),
         "idefics3" => clip::idefics(top, processor),
-        "llava" => clip::llava(top, processor),
+        "llava" if !tower.is_empty() => clip::yi(top, tower.swap_remove(0), processor),
+        "qwen3_asr" => audio::qwen3_asr(top, processor),
+        "llava" | "llava_next" => clip::llava(top, processor),
         "qwen2_vl" => qwen::qwen2(top, text, decoder, processor),
         "qwen2_5_vl" => qwen::qwen2_5(top, text, decoder, processor),
         "qwen3_vl" | "qwen3_vl_moe" => qwen::qwen3(top, text, decoder, processor),

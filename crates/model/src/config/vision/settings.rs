@@ -28,7 +28,12 @@ pub struct VisionConfig {
 #[derive(Clone, Copy, Debug)]
 pub enum EncoderKind {
     /// LLaVA has a class token and a norm before the layers, and a two-layer projector after them.
-    Llava { projector_activation: Activation, projector_bias: bool },
+    /// LLaVA-NeXT also has an embedding that ends each row of an image.
+    Llava { projector_activation: Activation, projector_bias: bool, has_newline: bool },
+    /// Yi-VL is a LLaVA with norms in its projector.
+    Yi,
+    /// Qwen3-ASR convolves a spectrogram of this many bands, with this many channels.
+    Audio { bands: usize, channels: usize },
     /// SmolVLM has a norm after the layers, and then projects each square of patches to one token.
     Idefics,
     /// Gemma 3 has a norm after the layers, and then projects the mean of each square of patches.
@@ -53,7 +58,12 @@ pub struct EncoderWindows {
 impl VisionConfig {
     pub fn check_ranks(&self, ranks: usize) -> Result<()> {
         let heads = self.heads;
-        ensure!(ranks <= heads, Unsupported, "--tp {ranks} is more than the vision encoder's {heads} attention heads");
+        ensure!(
+            ranks <= heads,
+            Unsupported,
+            "--tp {ranks} is more than the {} encoder's {heads} attention heads",
+            if self.processor.audio().is_some() { "audio" } else { "vision" }
+        );
         Ok(())
     }
 
@@ -102,7 +112,7 @@ impl VisionConfig {
 
     /// Returns how many rows come before the patches'.
     pub fn class_rows(&self) -> usize {
-        usize::from(matches!(self.encoder, EncoderKind::Llava { .. }))
+        usize::from(matches!(self.encoder, EncoderKind::Llava { .. } | EncoderKind::Yi))
     }
 
     /// No tile has more rows than this.

@@ -14,6 +14,8 @@ const INCOMING: &str = "incoming";
 const MAX_FILES: usize = 4096;
 /// Settings, tokenizers and templates have these endings.
 const SMALL_KINDS: [&str; 4] = [".json", ".jinja", ".txt", ".model"];
+/// Yi-VL keeps settings in a folder within this one.
+const VISION_TOWERS: &str = "vit/";
 
 pub struct SpoolFolder {
     path: PathBuf,
@@ -76,7 +78,8 @@ pub fn is_checkpoint_file(name: &str) -> bool {
     let parts: Vec<&str> = name.split('/').collect();
     // Mistral publishes a second copy of the weights under this name, which is not loaded.
     let is_weights = parts.len() == 1 && name.ends_with(".safetensors") && !name.starts_with("consolidated");
-    let is_small = parts.len() <= 2 && SMALL_KINDS.iter().any(|kind| name.ends_with(kind));
+    let is_small = parts.len() <= 2 + usize::from(name.starts_with(VISION_TOWERS))
+        && SMALL_KINDS.iter().any(|kind| name.ends_with(kind));
     (is_weights || is_small) && parts.iter().all(|part| !part.is_empty() && !part.starts_with('.'))
 }
 
@@ -86,7 +89,7 @@ pub fn list_files(checkpoint: &Path) -> Result<Vec<SpooledFile>> {
         for entry in fs::read_dir(checkpoint.join(&prefix))? {
             let entry = entry?;
             let name = format!("{prefix}{}", entry.file_name().to_string_lossy());
-            if prefix.is_empty() && entry.file_type()?.is_dir() {
+            if ["", VISION_TOWERS].contains(&prefix.as_str()) && entry.file_type()?.is_dir() {
                 folders.push(name + "/");
             } else if is_checkpoint_file(&name) {
                 match fs::metadata(entry.path()) {
@@ -148,7 +151,7 @@ mod tests {
     #[test]
     fn only_the_files_of_a_checkpoint_are_copied_or_created() {
         let (from, to) = (TempDir::new().unwrap(), TempDir::new().unwrap());
-        let wanted = ["1_Pooling/config.json", "config.json", "model.safetensors"];
+        let wanted = ["1_Pooling/config.json", "config.json", "model.safetensors", "vit/clip/config.json"];
         let others = ["optimizer.pt", "step-1/model.safetensors", ".cache/notes.json", "a/b/config.json"];
         for name in wanted.iter().chain(&others) {
             fs::create_dir_all(from.path().join(name).parent().unwrap()).unwrap();
