@@ -105,6 +105,7 @@ fn example(format: ToolFormat) -> String {
         ToolFormat::DeepseekV32 => {
             format!("<｜DSML｜function_calls>\n{}</｜DSML｜function_calls>", invokes("｜DSML｜", " string=\"TEXT\"").concat())
         }
+        ToolFormat::DeepseekV4 => example(ToolFormat::DeepseekV32).replace("function_calls", "tool_calls"),
         ToolFormat::MinimaxM2 => format!("<minimax:tool_call>\n{}</minimax:tool_call>", invokes("", "").concat()),
         ToolFormat::MinimaxM3 => "<tool_call>\n<invoke name=\"plan\"><city>12</city><days>3</days><stops><item><at>a\"b</at>\
                                   <rest>true</rest></item></stops></invoke>\n<invoke name=\"pl\"></invoke>\n</tool_call>"

@@ -203,6 +203,10 @@ pub(crate) const DEEPSEEK_V32: CallSyntax = CallSyntax {
     ..BARE
 };
 
+/// This differs from V3.2's only in the name of the block.
+pub(crate) const DEEPSEEK_V4: CallSyntax =
+    CallSyntax { openers: &["<｜DSML｜tool_calls>"], last: "\n</｜DSML｜tool_calls>", ..DEEPSEEK_V32 };
+
 const INVOKE_TAGS: ArgumentTags = ArgumentTags {
     key_start: "<parameter name=\"",
     key_end: "\">",
