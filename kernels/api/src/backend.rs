@@ -10,8 +10,9 @@ use baton_protocol::{OutputSpec, RowOutput, StateWork};
 use crate::state::check_states;
 use crate::tile::PAGE_TOKENS;
 use crate::{
-    Activation, Attention, Compression, Convolution, ConvolutionInputs, Epilogue, KeyIndex, KvPlace, MatrixPart,
-    MatrixRecurrence, ModelShapes, Norm, Result, Rotary, Routing, StageOpener, StagedMatrices, Storage, View, require,
+    Activation, Attention, Compression, Convolution, ConvolutionInputs, Epilogue, KeyIndex, KeyPooling, KvPlace,
+    MatrixPart, MatrixRecurrence, ModelShapes, NgramTables, Norm, Result, Rotary, Routing, StageOpener, StagedMatrices,
+    Storage, StreamWork, View, require,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -256,6 +257,9 @@ pub trait Backend: Send {
         next.map_or(Ok(()), |(norm, normed)| self.norm(residual, norm, normed))
     }
 
+    /// Does one piece of the work on several residual streams.
+    fn mix_streams(&mut self, work: &StreamWork) -> Result<()>;
+
     /// Multiplies `input` by the matrix's transpose.
     fn matmul(&mut self, input: View, matrix: MatrixId, epilogue: Epilogue, output: View) -> Result<()>;
 
@@ -314,6 +318,10 @@ pub trait Backend: Send {
     /// Stores the rows of `keys` with which an entry of `ratio` tokens ends.
     fn store_entries(&mut self, keys: View, place: KvPlace, ratio: usize) -> Result<()>;
 
+    /// Replaces the `keys` of each of the step's rows that ends a block with the pool of that block's stored keys, which
+    /// must include the row's own. The other rows keep theirs.
+    fn pool_keys(&mut self, pooling: &KeyPooling, keys: View) -> Result<()>;
+
     /// Chooses the keys that each of the step's rows attends to. The rows' own index keys must have been stored.
     fn choose_keys(&mut self, queries: View, index: &KeyIndex) -> Result<()>;
 
@@ -330,9 +338,12 @@ pub trait Backend: Send {
     fn convolve(&mut self, inputs: ConvolutionInputs, convolution: &Convolution, output: View) -> Result<()>;
 
     /// Takes each sequence's matrices through its rows, and does its [`StateWork`]. `inputs` has the
-    /// [inputs](crate::RecurrentHeads::inputs) of one KV head after another. `controls` has every head's step, and under
-    /// the delta rule then every head's strength.
+    /// [inputs](crate::RecurrentHeads::inputs) of one KV head after another. `controls` has every head's steps, and under
+    /// the delta rules then every head's strength.
     fn recur(&mut self, inputs: View, controls: View, recurrence: &MatrixRecurrence, output: View) -> Result<()>;
+
+    /// Looks up the n-grams that end at each of the step's rows, head after head, and does each sequence's [`StateWork`].
+    fn embed_ngrams(&mut self, tables: &NgramTables, tokens: &[RowToken], output: View) -> Result<()>;
 
     /// Chooses experts for each row of router logits. The choice stays on the device until the next call. Row `r`'s
     /// choices, best first, are slots `r * top_k..(r + 1) * top_k`.

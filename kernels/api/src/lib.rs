@@ -10,10 +10,12 @@ mod host_memory;
 mod index;
 mod kv_place;
 mod mapped;
+mod ngrams;
 mod ops;
 mod recurrence;
 mod stage;
 mod state;
+mod streams;
 pub mod tile;
 mod view;
 mod weights;
@@ -25,15 +27,17 @@ pub use backend::{
 pub use compression::{Compression, Entries, EntryHeads, EntryReach, TailPiece, TailPlace};
 pub use error::{Error, Result};
 pub use host_memory::{HostRoom, host_memory_bytes};
-pub use index::{ChosenKeys, KeyIndex, Sparsity};
+pub use index::{ChosenKeys, KeyIndex, KeyPooling, Sparsity};
 pub use kv_place::{CellHeads, KvHeads, KvPlace};
 pub use mapped::{FileVersion, MappedFile};
+pub use ngrams::{NgramHead, NgramTables};
 pub use ops::{
     Activation, Attention, Epilogue, ExpertScoring, HeadShape, ModelShapes, Norm, NormKind, Rotary, Routing,
 };
 pub use recurrence::{Convolution, ConvolutionInputs, MatrixRecurrence, RecurrentHeads, UpdateRule};
 pub use stage::{StageOpener, StagedMatrices, WeightStage};
 pub use state::StatePlace;
+pub use streams::{MOST_STREAMS, StreamBalance, StreamWork};
 pub use view::{BufferId, View};
 pub use weights::{
     ByteCode, ByteWeights, FloatType, Floats, Fp4, Int4, Int4Packing, MatrixPart, Storage, StoredRow, Weights,

@@ -61,6 +61,8 @@ pub enum Activation {
         slope: f32,
         limit: f32,
     },
+    /// SiLU of `x`, which is at most this limit. The value that it gates is first clamped to `±limit`.
+    ClampedSilu(f32),
 }
 
 /// Rotates dimensions `start..start + table.columns` of every head.

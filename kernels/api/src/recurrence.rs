@@ -47,14 +47,17 @@ impl ConvolutionInputs {
     }
 }
 
-/// How a token changes a head's matrix `S`, which has a row for each key dimension, and what it reads from it. Under both
-/// rules `step = softplus(control + bias)`, `S` is first multiplied by `exp(-rate * step)`, and the output is
+/// How a token changes a head's matrix `S`, which has a row for each key dimension, and what it reads from it. Unless
+/// a rule says otherwise, `step = softplus(control + bias)`, `S` is first multiplied by `exp(-rate * step)`, and the output is
 /// `Sᵀq + skip * v`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum UpdateRule {
     /// Gated DeltaNet: `S += k ⊗ sigmoid(strength) * (v - Sᵀk)`. Keys are first scaled to a length of 1, and queries to
     /// `1 / sqrt(key_dim)`.
     Delta,
+    /// Kimi delta attention (KDA): the delta rule with a control for each row of `S`, which is multiplied by
+    /// `exp(floor * sigmoid(rate * control))`. The bias goes unused.
+    ChannelDelta { floor: f32 },
     /// Mamba2, which calls the keys B and the queries C: `S += k ⊗ step * v`.
     Selective,
 }
@@ -63,9 +66,13 @@ impl UpdateRule {
     /// This is added to the squared length of a query or a key.
     pub const LENGTH_EPSILON: f32 = 1e-6;
 
-    /// Returns how many controls a token has for each head: its step, and under the delta rule its strength.
-    pub fn controls(self) -> usize {
-        if self == Self::Delta { 2 } else { 1 }
+    /// Returns how many controls a token has for each head: its steps, and under the delta rules its strength.
+    pub fn controls(self, key_dim: usize) -> usize {
+        match self {
+            Self::Delta => 2,
+            Self::ChannelDelta { .. } => key_dim + 1,
+            Self::Selective => 1,
+        }
     }
 }
 

@@ -5,14 +5,15 @@ use std::sync::atomic::AtomicU64;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
-    Activation, Attention, Backend, Compression, Convolution, ConvolutionInputs, Epilogue, Error, KeyIndex, KvHeads,
-    KvPlace, Lookup, MatrixId, MatrixPart, MatrixRecurrence, Norm, PageWork, Result, Rotary, Routing, RowToken,
-    SequenceRows, StageOpener, StagedMatrices, Storage, View, gate_halves, gate_in_two_steps, require,
+    Activation, Attention, Backend, Compression, Convolution, ConvolutionInputs, Epilogue, Error, KeyIndex, KeyPooling,
+    KvHeads, KvPlace, Lookup, MatrixId, MatrixPart, MatrixRecurrence, NgramTables, Norm, PageWork, Result, Rotary,
+    Routing, RowToken, SequenceRows, StageOpener, StagedMatrices, Storage, StreamWork, View, gate_halves,
+    gate_in_two_steps, require,
 };
 use baton_kv::{KvMemory, KvType, PageId, PageLayout};
 use baton_protocol::{OutputSpec, Pick, RowOutput};
 
-use crate::attention::{KeyChooser, PagedAttention};
+use crate::attention::{KeyChooser, PagedAttention, pool_keys};
 use crate::buffers::{CpuBuffers, CpuRows};
 use crate::compression::{CpuCompression, store_entries};
 use crate::convolution::CpuConvolution;
@@ -28,7 +29,7 @@ use crate::simd::{LANES, Simd, vectorized};
 use crate::stage::{self, PackedModel};
 use crate::thread_pool::ThreadPool;
 use crate::weight_memory::WeightMemory;
-use crate::{SharedFile, pointwise, sampler};
+use crate::{SharedFile, ngrams, pointwise, sampler, streams};
 
 /// Raise this with any change that alters a result's bits: it keeps pages of different builds apart.
 const KERNEL_VERSION: u32 = 2;
@@ -150,6 +151,13 @@ impl CpuBackend {
 
 fn find(matrices: &[Option<PackedMatrix>], id: MatrixId) -> Result<&PackedMatrix> {
     matrices.get(id.0 as usize).and_then(Option::as_ref).ok_or_else(|| Error::Invalid(format!("no matrix {}", id.0)))
+}
+
+fn token_id(token: RowToken, sampled: &[u32]) -> u32 {
+    match token {
+        RowToken::Known(id) => id,
+        RowToken::Sampled(number) => sampled.get(number as usize).copied().unwrap_or(0),
+    }
 }
 
 fn attached(pages: &Option<StepPages>) -> Result<&StepPages> {
@@ -328,15 +336,11 @@ impl Backend for CpuBackend {
         require!(table.inputs == output.columns, "embeddings of {} values for {output:?}", table.inputs);
         require!(tokens.len() == output.rows, "{} tokens for {output:?}", tokens.len());
         lookup.check(tokens)?;
-        self.each_row(None, output, &|row, output| {
-            let id = match tokens[row] {
-                RowToken::Known(id) => id,
-                RowToken::Sampled(number) => sampled.get(number as usize).copied().unwrap_or(0),
-            };
-            match id.wrapping_sub(lookup.first_id) as usize {
-                index if index < table.outputs => table.unpack_row(index, lookup.scale, output),
-                _ => output.fill(-0.0),
-            }
+        self.each_row(None, output, &|row, output| match token_id(tokens[row], sampled).wrapping_sub(lookup.first_id)
+            as usize
+        {
+            index if index < table.outputs => table.unpack_row(index, lookup.scale, output),
+            _ => output.fill(-0.0),
         })
     }
 
@@ -349,6 +353,10 @@ impl Backend for CpuBackend {
             let bias = bias.as_ref().map(|bias| bias.get(0));
             vectorized!(isa, V => pointwise::normalize::<V>(row, norm, weight.get(0), bias));
         })
+    }
+
+    fn mix_streams(&mut self, work: &StreamWork) -> Result<()> {
+        streams::run(work, &self.buffers, self.isa, &self.pool)
     }
 
     fn matmul(&mut self, input: View, matrix: MatrixId, epilogue: Epilogue, output: View) -> Result<()> {
@@ -460,6 +468,10 @@ impl Backend for CpuBackend {
         store_entries(attached(&self.pages)?, &self.buffers, keys, place, ratio)
     }
 
+    fn pool_keys(&mut self, pooling: &KeyPooling, keys: View) -> Result<()> {
+        pool_keys(attached(&self.pages)?, (&self.buffers, self.isa, &self.pool), pooling, keys)
+    }
+
     fn choose_keys(&mut self, queries: View, index: &KeyIndex) -> Result<()> {
         let pages = attached(&self.pages)?;
         KeyChooser::new(pages, index, &self.buffers, queries)?.run(self.isa, &self.pool, &mut self.scratch);
@@ -513,6 +525,12 @@ impl Backend for CpuBackend {
         let pages = attached(&self.pages)?;
         CpuRecurrence::new(pages, recurrence, &self.buffers, [inputs, controls], output)?.run(self.isa, &self.pool);
         Ok(())
+    }
+
+    fn embed_ngrams(&mut self, tables: &NgramTables, tokens: &[RowToken], output: View) -> Result<()> {
+        let matrices = tables.heads.iter().map(|head| find(&self.matrices, head.table)).collect::<Result<Vec<_>>>()?;
+        let ids = Vec::from_iter(tokens.iter().map(|&token| token_id(token, &self.sampled)));
+        ngrams::embed(attached(&self.pages)?, (&self.buffers, &self.pool), &ids, (tables, &matrices), output)
     }
 
     fn route(&mut self, logits: View, routing: &Routing) -> Result<()> {

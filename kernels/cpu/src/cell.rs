@@ -1,6 +1,6 @@
-//! Writes one token's key and value into a head's tiles, or copies them from another head's.
+//! Writes one token's key and value into a head's tiles, reads them back, or copies them from another head's.
 
-use baton_kernels::tile::{PAGE_TOKENS, fp8_scale, key_index, to_fp8, value_index};
+use baton_kernels::tile::{PAGE_TOKENS, fp8_scale, from_fp8, key_index, to_fp8, value_index};
 use baton_kv::{KvType, PageLayout};
 
 /// `value` is empty for MLA.
@@ -44,6 +44,26 @@ unsafe fn store_tiles<T>(
     for (dim, &element) in value.iter().enumerate() {
         // SAFETY: the same holds for the value tile.
         unsafe { value_tile.add(value_index(token, dim, value.len())).write(value_element(element)) };
+    }
+}
+
+/// Reads one token's key.
+///
+/// # Safety
+/// `head` must be a readable head of this layout, in which no thread writes this token's elements.
+pub unsafe fn read_key(layout: &PageLayout, head: *const u8, token: usize, key: &mut [f32]) {
+    assert!(token < PAGE_TOKENS && key.len() == layout.key_dim);
+    for (dim, element) in key.iter_mut().enumerate() {
+        // SAFETY: the index lies within the key tile, and the keys' scales follow both tiles.
+        let bits = unsafe {
+            match layout.kv_type {
+                KvType::Bf16 => head.cast::<u16>().add(key_index(token, dim)).read(),
+                KvType::Fp8 => {
+                    from_fp8(head.add(key_index(token, dim)).read(), head.add(layout.tiles_bytes() + token).read())
+                }
+            }
+        };
+        *element = f32::from_bits(u32::from(bits) << 16);
     }
 }
 

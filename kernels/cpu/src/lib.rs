@@ -13,6 +13,7 @@ mod isa;
 mod matmul;
 mod memory;
 mod moe;
+mod ngrams;
 mod pages;
 mod parked;
 mod pointwise;
@@ -22,6 +23,7 @@ mod sampler;
 mod shared_file;
 mod simd;
 mod stage;
+mod streams;
 mod thread_pool;
 mod weight_memory;
 

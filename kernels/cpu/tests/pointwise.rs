@@ -56,11 +56,16 @@ fn activated(activation: Activation, x: f64) -> f64 {
         Activation::ClampedSwiglu { slope, limit } => {
             x.min(limit.into()) * sigmoid(f64::from(slope) * x.min(limit.into()))
         }
+        Activation::ClampedSilu(limit) => x.min(limit.into()) * sigmoid(x.min(limit.into())),
     }
 }
 
 fn gated(activation: Activation, x: f32, up: f32) -> f64 {
-    let up = if let Activation::ClampedSwiglu { limit, .. } = activation { up.clamp(-limit, limit) + 1.0 } else { up };
+    let up = match activation {
+        Activation::ClampedSwiglu { limit, .. } => up.clamp(-limit, limit) + 1.0,
+        Activation::ClampedSilu(limit) => up.clamp(-limit, limit),
+        _ => up,
+    };
     activated(activation, x.into()) * f64::from(up)
 }
 
@@ -71,6 +76,7 @@ fn activations_match_their_definitions_wherever_a_value_lies() {
     let mut rng = seeded(2);
     for (activation, range) in [Silu, Gelu, GeluTanh, QuickGelu, Sigmoid, SoftCap(3.0), ReluSquared, swiglu, clamp]
         .into_iter()
+        .chain([ClampedSilu(0.75)])
         .flat_map(|a| [(a, 6.0), (a, 1e4)])
     {
         let [input, up] = [range, 1.0].map(|range| random(&mut rng, 3 * 45, range));

@@ -33,7 +33,7 @@ const BY_TOKEN: SparseCase = SparseCase {
     first: 0,
     cells: 1,
     weighted_heads: 19,
-    sparsity: Sparsity { block: 1, top: 19 },
+    sparsity: Sparsity { block: 1, top: 19, pooled: false },
     local_blocks: 0,
     is_latent: true,
     kv_type: KvType::Bf16,
@@ -41,19 +41,37 @@ const BY_TOKEN: SparseCase = SparseCase {
 const BY_BLOCK: SparseCase = SparseCase {
     cells: 2,
     weighted_heads: 0,
-    sparsity: Sparsity { block: 3, top: 4 },
+    sparsity: Sparsity { block: 3, top: 4, pooled: false },
     local_blocks: 2,
     is_latent: false,
     ..BY_TOKEN
 };
 /// The long ones choose more keys than a span has, and the last has blocks of whole pages.
-pub const CASES: [SparseCase; 6] = [
+pub const CASES: [SparseCase; 7] = [
     BY_TOKEN,
     BY_BLOCK,
+    SparseCase {
+        weighted_heads: 2,
+        sparsity: Sparsity { block: 4, top: 4, pooled: true },
+        local_blocks: 1,
+        ..BY_BLOCK
+    },
     SparseCase { kv_type: KvType::Fp8, ..BY_BLOCK },
-    SparseCase { tokens: 1030, first: 1020, weighted_heads: 2, sparsity: Sparsity { block: 1, top: 270 }, ..BY_TOKEN },
+    SparseCase {
+        tokens: 1030,
+        first: 1020,
+        weighted_heads: 2,
+        sparsity: Sparsity { block: 1, top: 270, pooled: false },
+        ..BY_TOKEN
+    },
     SparseCase { tokens: 60, first: 50, kv_type: KvType::Fp8, ..BY_TOKEN },
-    SparseCase { tokens: 422, first: 412, sparsity: Sparsity { block: 32, top: 9 }, local_blocks: 1, ..BY_BLOCK },
+    SparseCase {
+        tokens: 422,
+        first: 412,
+        sparsity: Sparsity { block: 32, top: 9, pooled: false },
+        local_blocks: 1,
+        ..BY_BLOCK
+    },
 ];
 
 /// This has real sizes, and more rows than are scored at a time.
@@ -61,7 +79,7 @@ pub const LONG: SparseCase = SparseCase {
     tokens: 200_000,
     first: 199_978,
     weighted_heads: 1,
-    sparsity: Sparsity { block: 1, top: 2048 },
+    sparsity: Sparsity { block: 1, top: 2048, pooled: false },
     ..BY_TOKEN
 };
 
@@ -87,7 +105,7 @@ impl SparseCase {
     }
 
     fn chosen_keys(&self, [queries, keys, weights]: &[Vec<f32>; 3], position: usize, cell: usize) -> Vec<usize> {
-        let (Sparsity { block, top }, first) = (self.sparsity, (position * self.cells + cell) * self.heads());
+        let (Sparsity { block, top, pooled }, first) = (self.sparsity, (position * self.cells + cell) * self.heads());
         let score = |key: usize| -> f64 {
             let key = &keys[(key * self.cells + cell) * INDEX_DIM..][..INDEX_DIM];
             let product = |head: usize| dot(&queries[head * INDEX_DIM..], key);
@@ -95,12 +113,13 @@ impl SparseCase {
             if self.weighted_heads == 0 { product(first) } else { (first..first + self.heads()).map(weighted).sum() }
         };
         let keys_of = |number: usize| number * block..(position + 1).min((number + 1) * block);
-        let mut blocks = Vec::from_iter(0..=position / block);
+        let (mut blocks, ends_pool) = (Vec::from_iter(0..=position / block), pooled && position % block == block - 1);
         blocks.sort_by_cached_key(|&number| {
-            let is_far = number + self.local_blocks <= position / block;
-            (is_far, keys_of(number).map(|key| -score(key) as i64).min())
+            let is_far = number + self.local_blocks <= position / block || ends_pool;
+            let scored = keys_of(number).rev().take(if pooled { 1 } else { block });
+            (is_far, scored.map(|key| -score(key) as i64).min())
         });
-        blocks.into_iter().take(top).flat_map(keys_of).collect()
+        blocks.into_iter().take(top - usize::from(ends_pool)).flat_map(keys_of).collect()
     }
 
     fn expected(&self, inputs: &SparseInputs) -> Vec<f64> {

@@ -3,7 +3,9 @@
 #include "common.cuh"
 
 struct Activation {
-    enum Kind : u32 { SILU, GELU, GELU_TANH, QUICK_GELU, SIGMOID, SOFT_CAP, RELU_SQUARED, CLAMPED_SWIGLU, CLAMP } kind;
+    enum Kind : u32 {
+        SILU, GELU, GELU_TANH, QUICK_GELU, SIGMOID, SOFT_CAP, RELU_SQUARED, CLAMPED_SWIGLU, CLAMP, CLAMPED_SILU
+    } kind;
     // `CLAMP` keeps its lower bound in `slope`.
     float cap, slope;
 
@@ -15,6 +17,7 @@ struct Activation {
             case QUICK_GELU: return x * sigmoid(1.702f * x);
             case SIGMOID: return sigmoid(x);
             case RELU_SQUARED: return x < 0.f ? 0.f : x * x;
+            case CLAMPED_SILU:
             case CLAMPED_SWIGLU: return capped(x) * sigmoid(slope * capped(x));
             case CLAMP: return x < slope ? slope : capped(x);
             default: return cap * tanhf(x / cap);
@@ -22,7 +25,8 @@ struct Activation {
     }
 
     DEVICE float gate(float x, float up) const {
-        if (kind == CLAMPED_SWIGLU) up = (up < -cap ? -cap : capped(up)) + 1.f;
+        if (kind == CLAMPED_SWIGLU || kind == CLAMPED_SILU) up = up < -cap ? -cap : capped(up);
+        if (kind == CLAMPED_SWIGLU) up += 1.f;
         return (*this)(x) * up;
     }
 

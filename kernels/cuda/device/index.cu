@@ -17,9 +17,13 @@ struct Sparse {
     u32 kv_heads, block, top;
     // Unless this is 0 the keys are entries, and a row's position is the number of its last.
     u32 ratio;
+    u32 pooled, padding;
 
     DEVICE SparseRow row() const { return rows[blockIdx.x / kv_heads]; }
     DEVICE u32 kv_head() const { return blockIdx.x % kv_heads; }
+    // These two are `Sparsity`'s `ends_pool` and `blocks`.
+    DEVICE bool ends_pool(SparseRow row) const { return pooled && (row.position + 1) % block == 0; }
+    DEVICE u32 count(SparseRow row) const { return min(row.position / block + 1, top - u32(ends_pool(row))); }
     DEVICE float* blocks(SparseRow row) const { return chosen.floats(row.row) + kv_head() * top; }
     DEVICE const char* head(SparseRow row, u32 position) const {
         return layer.head(block_tables[row.block_table + position / PAGE_TOKENS], kv_head());
@@ -53,7 +57,7 @@ DEVICE uint2 index_keys(const Layer& layer, const char* head, u32 pair) {
 KERNEL(score_keys, SCORE_THREADS, Sparse sparse, Rows queries, Rows weights, float* scores, u32 heads, u32 width) {
     SparseRow row = sparse.row();
     u32 first_key = blockIdx.y * SCORED_KEYS, dims = sparse.layer.key_dim;
-    if (row.position < sparse.top * sparse.block || first_key > row.position) return;
+    if (row.position + sparse.pooled < sparse.top * sparse.block || first_key > row.position) return;
     // With four more words in a row, the eight rows of a fragment share no bank.
     u32 pairs = (dims + 15) / 16 * 8, stride = pairs + 4, padded_heads = (heads + 15) / 16 * 16;
     u32* staged = reinterpret_cast<u32*>(dynamic_shared());
@@ -103,19 +107,20 @@ KERNEL(choose_blocks, CHOOSE_THREADS, Sparse sparse, u32* scores, u32 width, u32
     SparseRow row = sparse.row();
     u32 blocks = row.position / sparse.block + 1;
     float* chosen = sparse.blocks(row);
-    if (blocks <= sparse.top) {
+    if (blocks <= sparse.count(row)) {
         for (u32 block = threadIdx.x; block < blocks; block += CHOOSE_THREADS) chosen[block] = float(block);
         return;
     }
     scores += u64(blockIdx.x) * width;
+    if (sparse.ends_pool(row)) local_blocks = 0;
     for (u32 block = threadIdx.x; block < blocks; block += CHOOSE_THREADS) {
-        u32 best = 0, first = block * sparse.block;
-        for (u32 key = first; key < first + sparse.block && key <= row.position; key++)
+        u32 best = 0, first = block * sparse.block, end = min(first + sparse.block, row.position + 1);
+        for (u32 key = sparse.pooled ? end - 1 : first; key < end; key++)
             best = max(best, sort_key(__uint_as_float(scores[key])));
         scores[first] = block + local_blocks >= blocks ? NONE : best;
     }
 
-    u32 lowest = 0, wanted = sparse.top;
+    u32 lowest = 0, wanted = sparse.count(row);
     for (int shift = 24; shift >= 0; shift -= 8) {
         counts[threadIdx.x] = 0;
         __syncthreads();
@@ -170,7 +175,7 @@ KERNEL(gather_keys, GATHER_THREADS, Sparse sparse, Layer gathered) {
     __shared__ u32 tokens[PAGE_TOKENS];
     SparseRow row = sparse.row();
     u32 own_block = row.position / sparse.block;
-    u32 keys = min(own_block, sparse.top - 1) * sparse.block + row.position % sparse.block + 1;
+    u32 keys = (sparse.count(row) - 1) * sparse.block + row.position % sparse.block + 1;
     if (blockIdx.y * PAGE_TOKENS >= keys) return;
     char* target = gathered.head(blockIdx.x / sparse.kv_heads * gridDim.y + blockIdx.y, sparse.kv_head());
     if (threadIdx.x < PAGE_TOKENS) {

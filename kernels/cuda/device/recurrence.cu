@@ -1,4 +1,4 @@
-// Computes gated DeltaNet and Mamba2 from each sequence's recurrent state, and saves the states that a step asks for.
+// Computes gated DeltaNet, KDA and Mamba2 from each sequence's recurrent state, and saves the states that a step asks for.
 #include "states.cuh"
 
 // `heads` and `groups` count those of one KV head.
@@ -6,6 +6,9 @@ struct Recurrence {
     Rows inputs, controls, parameters, output;
     u32 heads, groups, key_dim, value_dim, is_delta;
     float length_epsilon;
+    // Under KDA each row of a matrix has a decay of its own, whose logarithm is above the floor.
+    u32 decays_by_row;
+    float decay_floor;
 };
 
 // A warp holds a strip of a head's matrix: each lane has four columns of every eighth row.
@@ -13,7 +16,7 @@ constexpr u32 STRIP_COLUMNS = 16, STRIP_LANE_ROWS = 8, MOST_KEY_DIM = 256, MOST_
 
 // What all strips of a head need of one token. `gain` multiplies what it writes, and `overlap` is its query times its key.
 struct StagedToken {
-    float query[MOST_KEY_DIM], key[MOST_KEY_DIM], value[MOST_VALUE_DIM];
+    float query[MOST_KEY_DIM], key[MOST_KEY_DIM], value[MOST_VALUE_DIM], decays[MOST_KEY_DIM];
     float decay, gain, overlap;
 };
 
@@ -46,10 +49,15 @@ DEVICE void stage_token(const Recurrence& recurrence, u32 row, u32 head, StagedT
             staged.key[dim] *= key_scale;
         }
         overlap *= query_scale * key_scale;
-        gain = sigmoid(recurrence.controls.get(row, recurrence.parameters.columns + head));
+        gain = sigmoid(recurrence.controls.get(row, recurrence.controls.columns - recurrence.parameters.columns + head));
+    }
+    float rate = recurrence.parameters.get(0, head);
+    for (u32 dim = lane(); recurrence.decays_by_row && dim < key_dim; dim += WARP) {
+        float control = recurrence.controls.get(row, head * key_dim + dim);
+        staged.decays[dim] = expf(recurrence.decay_floor * sigmoid(rate * control));
     }
     if (lane() > 0) return;
-    staged.decay = expf(-recurrence.parameters.get(0, head) * step);
+    staged.decay = recurrence.decays_by_row ? 1.f : expf(-rate * step);
     staged.gain = gain;
     staged.overlap = overlap;
 }
@@ -117,6 +125,7 @@ template <u32 MOST_ROWS> DEVICE void recur(const Recurrence& recurrence, const S
 #pragma unroll
         for (u32 i = 0; i < HELD; i++) {
             if (i >= held) continue;
+            if (recurrence.decays_by_row) strip[i] = times(strip[i], now.decays[lane() / 4 + i * STRIP_LANE_ROWS]);
             reads = times_plus(strip[i], query[i * STRIP_LANE_ROWS], reads);
             recalls = times_plus(strip[i], key[i * STRIP_LANE_ROWS], recalls);
         }

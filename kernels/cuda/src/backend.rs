@@ -8,8 +8,8 @@ use std::sync::atomic::AtomicU64;
 
 use baton_kernels::{
     Activation, Attention, Backend, Broadcast, Compression, Convolution, ConvolutionInputs, Epilogue, Error, KeyIndex,
-    KvPlace, Lookup, MatrixId, MatrixPart, MatrixRecurrence, ModelShapes, Norm, PageWork, Result, Rotary, Routing,
-    RowToken, StageOpener, StagedMatrices, Storage, View, require,
+    KeyPooling, KvPlace, Lookup, MatrixId, MatrixPart, MatrixRecurrence, ModelShapes, NgramTables, Norm, PageWork,
+    Result, Rotary, Routing, RowToken, StageOpener, StagedMatrices, Storage, StreamWork, View, require,
 };
 use baton_kv::{KvMemory, PageId, PageLayout};
 use baton_protocol::{OutputSpec, RowOutput};
@@ -29,7 +29,7 @@ use crate::ops::convolution::convolve;
 use crate::ops::experts::ExpertState;
 use crate::ops::outputs::StepOutputs;
 use crate::ops::recurrence::recur;
-use crate::ops::{all_gather, attention, compression, dense, index, matmul, rows, store};
+use crate::ops::{all_gather, attention, compression, dense, index, matmul, ngrams, rows, store, streams};
 use crate::pool::GpuPagePool;
 use crate::queue::{ComputeQueue, DEPTH, DeviceScratch, FRAMES};
 use crate::stage;
@@ -366,6 +366,10 @@ impl Backend for CudaBackend {
         rows::add_normalized(&self.device, delta, norm, residual, next)
     }
 
+    fn mix_streams(&mut self, work: &StreamWork) -> Result<()> {
+        streams::mix_streams(&self.device, work)
+    }
+
     fn head_matmul(&mut self, input: View, heads: &[MatrixId], shape: [usize; 2], output: View) -> Result<()> {
         matmul::head_matmul(&mut self.device, input, &self.matrices.get_all(heads)?, shape, output)
     }
@@ -418,6 +422,10 @@ impl Backend for CudaBackend {
         compression::store_entries(&mut self.device, planned(&self.pool, self.building)?, keys, place, ratio)
     }
 
+    fn pool_keys(&mut self, pooling: &KeyPooling, keys: View) -> Result<()> {
+        index::pool_keys(&mut self.device, planned(&self.pool, self.building)?, pooling, keys)
+    }
+
     fn choose_keys(&mut self, queries: View, index: &KeyIndex) -> Result<()> {
         index::choose_keys(&mut self.device, planned(&self.pool, self.building)?, queries, index)
     }
@@ -436,6 +444,11 @@ impl Backend for CudaBackend {
 
     fn recur(&mut self, inputs: View, controls: View, recurrence: &MatrixRecurrence, output: View) -> Result<()> {
         recur(&mut self.device, planned(&self.pool, self.building)?, [inputs, controls], recurrence, output)
+    }
+
+    fn embed_ngrams(&mut self, tables: &NgramTables, tokens: &[RowToken], output: View) -> Result<()> {
+        let (pool, sampled) = (planned(&self.pool, self.building)?, self.outputs.sampled());
+        ngrams::embed_ngrams(&mut self.device, (pool, &self.matrices), (tokens, sampled), tables, output)
     }
 
     fn route(&mut self, logits: View, routing: &Routing) -> Result<()> {

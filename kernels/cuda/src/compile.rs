@@ -56,14 +56,17 @@ const EMBEDDED: &[SourceFile] = sources![
     "matmul_fp8.cu",
     "matmul_int4.cu",
     "matmul_int8.cu",
+    "ngrams.cu",
     "operands.cu",
     "pages.cu",
+    "pooling.cu",
     "product.cuh",
     "recurrence.cu",
     "rows.cu",
     "sampling.cu",
     "softmax.cuh",
     "states.cuh",
+    "streams.cu",
     "weights.cuh"
 ];
 

@@ -67,7 +67,8 @@ fn a_bfloat16_view_rounds_to_nearest_at_any_alignment() {
 fn activations_match_the_cpu() {
     use Activation::*;
     let (swiglu, clamp) = (ClampedSwiglu { slope: 1.3, limit: 0.75 }, Clamp { least: -0.5, most: 2.0 });
-    for activation in [Silu, Gelu, GeluTanh, QuickGelu, Sigmoid, SoftCap(3.0), ReluSquared, swiglu, clamp] {
+    let silu = ClampedSilu(0.75);
+    for activation in [Silu, Gelu, GeluTanh, QuickGelu, Sigmoid, SoftCap(3.0), ReluSquared, swiglu, clamp, silu] {
         for (range, gated) in [(6.0, true), (1e4, false)] {
             compare(activation, 2e-6, |rig| {
                 let rng = &mut seeded(2);

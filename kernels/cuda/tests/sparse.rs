@@ -11,7 +11,7 @@ fn a_row_attends_to_the_best_keys_with_the_same_bits_in_any_chunk() {
 
 #[test]
 fn only_the_chosen_keys_are_read() {
-    CASES[..3].iter().for_each(|case| case.assert_only_chosen_keys_are_read(&mut gpu()));
+    CASES[..4].iter().for_each(|case| case.assert_only_chosen_keys_are_read(&mut gpu()));
 }
 
 #[test]

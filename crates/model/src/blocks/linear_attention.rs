@@ -71,8 +71,9 @@ impl LinearAttention {
             loader.linear(&stored_parts(name, config, wanted), model.hidden, config.projection_bias)
         };
         let input = project(&[&convolved[..], &[(Projected::Gate, own.clone())]].concat())?;
-        let control =
-            project(&[Projected::Steps, Projected::Strengths].map(|it| (it, own.clone()))[..rule.controls()])?;
+        let control = project(
+            &[Projected::Steps, Projected::Strengths].map(|it| (it, own.clone()))[..rule.controls(all.key_dim)],
+        )?;
 
         let channels = Vec::from_iter(convolved.into_iter().flat_map(|(what, units)| channels(config, what, units)));
         let (shape, place) = ([all.inputs(), config.taps], state.after(heads.state_floats()));
@@ -88,7 +89,7 @@ impl LinearAttention {
         let parameters = loader.constant(&parameters)?.reshape(MatrixRecurrence::PARAMETERS, own.len());
 
         let (weights, width) = match rule {
-            UpdateRule::Delta => (all.value_dim, all.value_dim),
+            UpdateRule::Delta | UpdateRule::ChannelDelta { .. } => (all.value_dim, all.value_dim),
             UpdateRule::Selective => (all.outputs(), all.outputs() / all.groups),
         };
         let weight = loader.values(&format!("{name}.norm.weight"), &[weights])?;

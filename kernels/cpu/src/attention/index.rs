@@ -61,8 +61,8 @@ impl<'a> KeyChooser<'a> {
                 (0..self.kv.layout.kv_heads).map(move |cell| CellChoice { run, row, position, cell })
             })
         });
-        let Sparsity { block, top } = self.index.chosen.sparsity;
-        let (all, scored): (Vec<_>, Vec<_>) = choices.partition(|choice| choice.position < top * block);
+        let sparsity @ Sparsity { block, .. } = self.index.chosen.sparsity;
+        let (all, scored): (Vec<_>, Vec<_>) = choices.partition(|choice| choice.position < sparsity.most_keys());
         all.iter().for_each(|choice| self.write(choice, 0..choice.position / block + 1));
 
         let width = scored.iter().map(|choice| choice.position + 1).max().unwrap_or(1).next_multiple_of(SPAN_KEYS);
@@ -156,14 +156,18 @@ impl<'a> KeyChooser<'a> {
     }
 
     fn choose(&self, choice: &CellChoice, scores: &mut [f32]) {
-        let Sparsity { block, top } = self.index.chosen.sparsity;
+        let sparsity @ Sparsity { block, pooled, .. } = self.index.chosen.sparsity;
         let (keys, blocks) = (choice.position + 1, choice.position / block + 1);
         for number in 0..blocks {
+            let end = keys.min((number + 1) * block);
+            let first = if pooled { end - 1 } else { number * block };
             // This drops NaN, makes the two zeros one, and leaves infinity to the local blocks.
-            let best = scores[number * block..keys.min((number + 1) * block)].iter().fold(f32::MIN, |a, &b| a.max(b));
+            let best = scores[first..end].iter().fold(f32::MIN, |a, &b| a.max(b));
             scores[number] = best.min(f32::MAX) + 0.0;
         }
-        scores[blocks - self.index.local_blocks..blocks].fill(f32::INFINITY);
+        let local_blocks = if sparsity.ends_pool(choice.position) { 0 } else { self.index.local_blocks };
+        scores[blocks - local_blocks..blocks].fill(f32::INFINITY);
+        let top = sparsity.blocks(choice.position);
         let mut order = Vec::from_iter(0..blocks);
         let (best, ..) = order.select_nth_unstable_by(top, |&a, &b| scores[b].total_cmp(&scores[a]).then(a.cmp(&b)));
         best.sort_unstable();

@@ -5,6 +5,7 @@ mod chosen;
 mod entries;
 mod fp8;
 mod index;
+mod pooling;
 mod span;
 
 use std::f32::consts::LOG2_E;
@@ -18,6 +19,7 @@ use chosen::ChosenRow;
 use entries::EntryRow;
 use fp8::Fp8Reader;
 pub use index::KeyChooser;
+pub use pooling::pool_keys;
 use span::{
     Bf16Reader, KeySpan, SPAN_KEYS, SPAN_PAGES, SpanScratch, TileReader, clear, merge, pack_query, query_floats,
     state_floats,
@@ -207,7 +209,7 @@ impl<'a> PagedAttention<'a> {
         &AttentionItem { run, ref tokens, kv_head, .. }: &AttentionItem<'i>,
     ) -> Option<ChosenRow<'i>> {
         let rows = self.chosen.as_ref().filter(|_| tokens.start >= self.dense_tokens(run))?;
-        let Sparsity { block, top } = self.settings.chosen?.sparsity;
+        let Sparsity { block, top, .. } = self.settings.chosen?.sparsity;
         let (position, blocks) =
             (run.start + tokens.start, &rows.get(run.first_row + tokens.start)[kv_head * top..][..top]);
         Some(ChosenRow { pages: self.pages, run, kv: &self.kv, kv_head, position, block, blocks })

@@ -67,6 +67,10 @@ pub fn activate<V: Simd>(x: V, activation: Activation) -> V {
             let x = V::splat(limit).min(x);
             times_sigmoid(x, x, slope)
         }
+        Activation::ClampedSilu(limit) => {
+            let x = V::splat(limit).min(x);
+            times_sigmoid(x, x, 1.0)
+        }
     }
 }
 
@@ -75,6 +79,7 @@ pub fn activate<V: Simd>(x: V, activation: Activation) -> V {
 pub fn gate<V: Simd>(x: V, activation: Activation, up: V) -> V {
     let up = match activation {
         Activation::ClampedSwiglu { limit, .. } => V::splat(-limit).max(V::splat(limit).min(up)) + V::splat(1.0),
+        Activation::ClampedSilu(limit) => V::splat(-limit).max(V::splat(limit).min(up)),
         _ => up,
     };
     activate(x, activation) * up

@@ -1,14 +1,15 @@
-//! Launches the kernels of sparse attention that choose keys and gather them. Both take as many rows at a time as the
-//! workspace holds.
+//! Launches the kernels of sparse attention that pool keys, choose them and gather them. The last two take as many rows
+//! at a time as the workspace holds.
 
 use std::ops::Range;
 
-use baton_kernels::{ChosenKeys, Error, KeyIndex, KvHeads, Result, View, require};
+use baton_kernels::{ChosenKeys, Error, KeyIndex, KeyPooling, KvHeads, Result, View, require};
 use bytemuck::{Pod, Zeroable, cast_slice};
 
+use super::rows::norm_of;
 use crate::buffers::{FLOAT, GpuRows};
 use crate::device::CudaDevice;
-use crate::driver::{DeviceAddress, LaunchShape};
+use crate::driver::{DeviceAddress, LaunchShape, WARP};
 use crate::kernels::parameters;
 use crate::pool::{GpuLayer, GpuPagePool, GpuRun};
 use crate::queue::ComputeQueue;
@@ -48,6 +49,8 @@ pub(super) struct GpuSparse {
     block: u32,
     top: u32,
     ratio: u32,
+    pooled: u32,
+    padding: u32,
 }
 
 impl GpuSparse {
@@ -60,8 +63,9 @@ impl GpuSparse {
         rows: DeviceAddress,
     ) -> Result<Self> {
         let [kv_heads, block, top] = [kv.layout.kv_heads, chosen.sparsity.block, chosen.sparsity.top].map(|n| n as u32);
+        let pooled = chosen.sparsity.pooled.into();
         let (chosen, block_tables) = (device.buffers.rows(chosen.blocks)?, pool.block_tables());
-        Ok(Self { chosen, layer, rows, block_tables, kv_heads, block, top, ratio: 0 })
+        Ok(Self { chosen, layer, rows, block_tables, kv_heads, block, top, ratio: 0, pooled, padding: 0 })
     }
 
     /// Returns the operands for some of the rows, and how many blocks those take along the grid's first axis.
@@ -88,6 +92,22 @@ pub(super) fn length_bucket(queue: &mut ComputeQueue, runs: &[GpuRun]) -> usize 
         queue.distinguish(bucket);
     }
     bucket
+}
+
+pub fn pool_keys(device: &mut CudaDevice, pool: &GpuPagePool, pooling: &KeyPooling, keys: View) -> Result<()> {
+    let (kv, layer, pages) = pool.layer(pooling.place)?;
+    let gates = pooling.gates.map(|(place, _)| pool.layer(place)).transpose()?;
+    pooling.check(&kv, gates.as_ref().map(|gates| &gates.0), pool.rows, keys)?;
+    require!(pages.widest_window == usize::MAX, "an index sees keys before its block table");
+    let (cells, dim) = (kv.layout.kv_heads, kv.layout.key_dim);
+    let bias = device.buffers.optional(pooling.gates.map(|(_, bias)| bias), pooling.block, dim)?;
+    let norm = pooling.norm.map(|norm| norm_of(device, &norm, dim)).transpose()?.unwrap_or_default();
+    let [rows] = device.arguments.stage(&mut device.queue, [cast_slice(&SparseRow::all(&pages.runs))])?;
+    let (block_tables, kv_heads, block) = (pool.block_tables(), cells as u32, pooling.block as u32);
+    let sparse = GpuSparse { layer, rows, block_tables, kv_heads, block, ..GpuSparse::zeroed() };
+    let parameters = parameters![sparse, gates.map_or(layer, |gates| gates.1), bias, norm, device.buffers.rows(keys)?];
+    let shape = LaunchShape::fixed([pool.rows * cells, 1], dim.next_multiple_of(WARP));
+    device.queue.launch(&device.kernels.pool_keys, shape, parameters)
 }
 
 pub fn choose_keys(device: &mut CudaDevice, pool: &GpuPagePool, queries: View, index: &KeyIndex) -> Result<()> {

@@ -15,7 +15,7 @@ use crate::variants::Tiling;
 /// This is the size of a `Tile` in `device/common.cuh`.
 pub(super) const TILE_BYTES: usize = 12;
 /// This bit marks a sample number among token ids. It must match `device/operands.cu`.
-const SAMPLED: u32 = 1 << 31;
+pub(super) const SAMPLED: u32 = 1 << 31;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -159,14 +159,29 @@ pub fn embed(
     sampled: DeviceAddress,
     output: View,
 ) -> Result<()> {
-    let target = device.buffers.shaped(output, tokens.len(), table.inputs)?;
+    device.buffers.shaped(output, tokens.len(), table.inputs)?;
     lookup.check(tokens)?;
+    let [words] = device.arguments.stage(&mut device.queue, [cast_slice(&token_words(tokens))])?;
+    embed_listed(device, table, lookup, [words, sampled], output)
+}
+
+pub(super) fn token_words(tokens: &[RowToken]) -> Vec<u32> {
     let word = |token: &RowToken| match *token {
         RowToken::Known(id) => id,
         RowToken::Sampled(number) => SAMPLED | number,
     };
-    let words: Vec<u32> = tokens.iter().map(word).collect();
-    let [words] = device.arguments.stage(&mut device.queue, [cast_slice(&words)])?;
+    tokens.iter().map(word).collect()
+}
+
+/// Looks up the [words](token_words) that are listed on the device.
+pub(super) fn embed_listed(
+    device: &CudaDevice,
+    table: &DeviceWeights,
+    lookup: &Lookup,
+    [words, sampled]: [DeviceAddress; 2],
+    output: View,
+) -> Result<()> {
+    let target = device.buffers.shaped(output, output.rows, table.inputs)?;
     let ids = [lookup.first_id, table.outputs as u32];
     for band in &table.bands {
         if !matches!(band.form.format, WeightFormat::Bf16 | WeightFormat::Int8) {

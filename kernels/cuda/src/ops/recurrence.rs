@@ -1,4 +1,4 @@
-//! Launches gated DeltaNet and Mamba2, which also read and save the step's recurrent states.
+//! Launches gated DeltaNet, KDA and Mamba2, which also read and save the step's recurrent states.
 
 use baton_kernels::{MatrixRecurrence, RecurrentHeads, Result, UpdateRule, View};
 use bytemuck::{Pod, Zeroable};
@@ -22,6 +22,8 @@ struct GpuRecurrence {
     value_dim: u32,
     is_delta: u32,
     length_epsilon: f32,
+    decays_by_row: u32,
+    decay_floor: f32,
 }
 
 pub fn recur(
@@ -34,17 +36,20 @@ pub fn recur(
     recurrence.check(&pool.layout, pool.rows, pool.states.pages, output)?;
     let MatrixRecurrence { state, rule, heads, .. } = *recurrence;
     let (buffers, rows, all_heads) = (&device.buffers, output.rows, pool.layout.kv_heads * heads.count);
+    let floor = if let UpdateRule::ChannelDelta { floor } = rule { Some(floor) } else { None };
     let operands = GpuRecurrence {
         inputs: buffers.shaped(inputs, rows, pool.layout.kv_heads * heads.inputs())?,
-        controls: buffers.shaped(controls, rows, rule.controls() * all_heads)?,
+        controls: buffers.shaped(controls, rows, rule.controls(heads.key_dim) * all_heads)?,
         parameters: buffers.shaped(recurrence.parameters, MatrixRecurrence::PARAMETERS, all_heads)?,
         output: buffers.rows(output)?,
         heads: heads.count as u32,
         groups: heads.groups as u32,
         key_dim: heads.key_dim as u32,
         value_dim: heads.value_dim as u32,
-        is_delta: (rule == UpdateRule::Delta).into(),
+        is_delta: (rule != UpdateRule::Selective).into(),
         length_epsilon: UpdateRule::LENGTH_EPSILON,
+        decays_by_row: floor.is_some().into(),
+        decay_floor: floor.unwrap_or_default(),
     };
     let plan = pool.states.address(&mut device.queue)?;
     let kernel = if heads.key_dim <= 128 { &device.kernels.recur_128 } else { &device.kernels.recur_256 };

@@ -32,6 +32,7 @@ impl From<Activation> for GpuActivation {
             ReluSquared => plain(6),
             ClampedSwiglu { slope, limit } => Self { kind: 7, cap: limit, slope },
             Clamp { least, most } => Self { kind: 8, cap: most, slope: least },
+            ClampedSilu(limit) => Self { kind: 9, cap: limit, slope: 1.0 },
         }
     }
 }

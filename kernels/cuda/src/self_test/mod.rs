@@ -60,6 +60,9 @@ pub fn open_with_self_test(options: &CudaOptions, test: SelfTestOptions) -> Resu
     Ok(backend)
 }
 
+/// A matrix with more outputs is a table of n-grams. It is only looked up, and a copy to test would take gigabytes.
+const MOST_PRODUCT_OUTPUTS: usize = 1 << 22;
+
 /// Returns the most rows that a matrix is tested with: enough to fill the GPU, in a small part of its memory.
 fn most_rows(backend: &CudaBackend, shapes: &ModelShapes, form: MatrixForm) -> usize {
     let useful = shapes.step_rows.min(16 * backend.device.hardware.multiprocessors).next_power_of_two();
@@ -69,7 +72,8 @@ fn most_rows(backend: &CudaBackend, shapes: &ModelShapes, form: MatrixForm) -> u
 
 /// Tests what the cache does not cover, and has the back end use what passed.
 fn prepare(backend: &mut CudaBackend, shapes: &ModelShapes, test: &SelfTestOptions) -> Result<()> {
-    let forms: Vec<MatrixForm> = backend.matrices.bands().map(|band| band.form).collect();
+    let forms: Vec<MatrixForm> =
+        backend.matrices.bands().map(|band| band.form).filter(|form| form.outputs <= MOST_PRODUCT_OUTPUTS).collect();
     // Adapters are in bfloat16, and may be loaded at any time.
     let formats = [WeightFormat::Bf16].into_iter().chain(forms.iter().map(|form| form.format)).map(Subject::Format);
     let products = forms.iter().map(|&form| Subject::Product { form, rows: most_rows(backend, shapes, form) });

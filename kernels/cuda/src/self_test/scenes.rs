@@ -155,7 +155,8 @@ impl<'a> Scene<'a> {
         };
         let (inputs, output) = (self.view(tokens, 5 * dim, true)?, self.view(tokens, dim, true)?);
         let [queries, keys, values, index_queries, index_keys] = [0, 1, 2, 3, 4].map(|part| inputs.head(part, 5, dim));
-        let chosen = ChosenKeys { sparsity: Sparsity { block: 2, top: 4 }, blocks: self.view(tokens, 4, false)? };
+        let chosen =
+            ChosenKeys { sparsity: Sparsity { block: 2, top: 4, pooled: false }, blocks: self.view(tokens, 4, false)? };
         let index =
             KeyIndex { place: place(4 * page_tokens * dim, 0), weights: None, local_blocks: 1, chosen, ratio: None };
         let attention = Attention { chosen: Some(chosen), ..Attention::new(place(0, dim), 1, 1.0) };
@@ -192,7 +193,7 @@ impl<'a> Scene<'a> {
                 self.backend.begin(PageWork { sequences, ..PageWork::default() })?;
                 self.backend.convolve(inputs, &Convolution { state: place(7), weight, bias }, output)?;
                 let recurrence = MatrixRecurrence { state: place(384), rule, heads, parameters };
-                self.backend.recur(values, controls.columns(0..2 * rule.controls()), &recurrence, read)?;
+                self.backend.recur(values, controls.columns(0..2 * rule.controls(heads.key_dim)), &recurrence, read)?;
                 self.backend.submit()?;
                 self.backend.complete()?;
                 self.keep("a convolution", output)?;

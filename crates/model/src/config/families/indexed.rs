@@ -83,7 +83,7 @@ fn indexed_latent_attention(fields: &ConfigFields, model: &mut DecoderConfig, ha
     latent_attention(fields, model)?;
     let (heads, dim) = (fields.size("index_n_heads")?, index_dim(fields, "index_head_dim", model)?);
     let own = IndexScorer::Weighted { heads, dim, interleaved: fields.flag("indexer_rope_interleave")? };
-    let sparsity = Sparsity { block: 1, top: fields.size("index_topk")?.min(model.max_length) };
+    let sparsity = Sparsity { block: 1, top: fields.size("index_topk")?.min(model.max_length), pooled: false };
     model.each_attention(|index, attention| {
         let earlier = has_index[..=index].iter().rposition(|&has| has).filter(|&layer| layer < index);
         let scorer = earlier.map_or(own, |layer| IndexScorer::Reused { layer });
@@ -186,7 +186,7 @@ fn index_by_block(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()
     }
     let (source, key) = setting("index_head_dim", "sparse_index_dim");
     let scorer = IndexScorer::ByKvHead { dim: index_dim(source, key, model)?, local_blocks };
-    let index = IndexConfig { sparsity: Sparsity { block, top }, scorer };
+    let index = IndexConfig { sparsity: Sparsity { block, top, pooled: false }, scorer };
     model.each_attention(|layer, attention| attention.index = is_indexed[layer].then_some(index));
     Ok(())
 }
