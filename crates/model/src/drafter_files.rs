@@ -51,6 +51,8 @@ impl DrafterFiles {
             DrafterSource::Eagle3(folder) => (folder.display().to_string(), Self::eagle3(folder, model)),
         };
         ensure!(model.decoder.has_head, Unsupported, "cannot speculate with {name}: the model has no output head");
+        let has_one_stream = model.decoder.streams.is_none();
+        ensure!(has_one_stream, Unsupported, "cannot speculate with {name}: the model has several residual streams");
         opened.map_err(|error| Error::Unsupported(format!("cannot speculate with {name}: {error}")))
     }
 

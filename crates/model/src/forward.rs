@@ -11,7 +11,8 @@ use baton_protocol::{AdapterId, AdapterInfo, Chunk, RowOutput, Step, TileRows, T
 
 use crate::blocks::{
     ClassifierHead, DecoderLayer, ExpertLog, ForwardPass, ImageInputs, LayerInputs, LmHead, RotaryTables, ShardLinks,
-    TextEncoder, TokenEmbedding, TokenPosition, VisionEncoder,
+    StreamConnection, StreamReader, TextEncoder, TokenEmbedding, TokenPosition, VisionEncoder, load_input_norm,
+    start_streams,
 };
 use crate::config::{DecoderConfig, LayerConfig};
 use crate::drafter::{Drafter, ModelParts, Taps};
@@ -88,6 +89,8 @@ struct DecoderStack {
     last_storing: usize,
     /// Only the last stage has the final norm and the head.
     final_norm: Option<Norm>,
+    /// With several residual streams, this makes one of them for the head, and applies the final norm.
+    last_connection: Option<StreamConnection>,
     head: Option<LmHead>,
     /// Its logits take the place of the hidden states in the outputs.
     classifier: Option<ClassifierHead>,
@@ -98,6 +101,8 @@ struct DecoderStack {
     rotary: RotaryTables,
     residual: ScratchBuffer,
     narrowed: ScratchBuffer,
+    /// This is as wide as one residual stream.
+    collapsed: ScratchBuffer,
 }
 
 impl ModelBlocks {
@@ -310,14 +315,19 @@ impl DecoderStack {
             slice.layers.clone().map(|index| DecoderLayer::load(loader, model, slice, index)).collect::<Result<_>>()?;
         if loader.shard.is_last_stage() {
             let name = format!("{}{}", loader.prefix, model.names.final_norm);
-            final_norm = Some(loader.norm(&name, model.hidden, model.final_norm.unwrap_or(model.norm))?);
+            final_norm = Some(load_input_norm(loader, &name, model, model.final_norm.unwrap_or(model.norm))?);
         }
+        let prefix = loader.prefix;
+        let connect =
+            |(streams, norm)| StreamConnection::load(loader, prefix, model, streams, (StreamReader::Head, norm));
+        let last_connection = model.streams.zip(final_norm).map(connect).transpose()?;
         Ok(Self {
             embedding,
             layer_inputs,
             layers,
             last_storing: model.layers[slice.layers.clone()].iter().rposition(LayerConfig::stores).unwrap_or(0),
             final_norm,
+            last_connection,
             head,
             classifier: None,
             logit_rows,
@@ -325,8 +335,9 @@ impl DecoderStack {
             expert_log: ExpertLog::new(loader, model, slice.layers.clone()),
             images,
             rotary: RotaryTables::new(loader, &model.layers[slice.layers.clone()]),
-            residual: loader.buffer(ScratchSlot::Residual, model.hidden),
-            narrowed: loader.buffer(ScratchSlot::Narrowed, model.hidden),
+            residual: loader.buffer(ScratchSlot::Residual, model.residual_width()),
+            narrowed: loader.buffer(ScratchSlot::Narrowed, model.residual_width()),
+            collapsed: loader.buffer(ScratchSlot::Delta, model.hidden),
         })
     }
 
@@ -346,8 +357,10 @@ impl DecoderStack {
         let mut residual = pass.view(self.residual, tokens.len());
         match &self.embedding {
             Some(embedding) => {
-                embedding.run(pass, tokens, residual)?;
-                self.images.replace(pass, step, residual)?;
+                let embedded = residual.columns(0..self.collapsed.columns);
+                embedding.run(pass, tokens, embedded)?;
+                self.images.replace(pass, step, embedded)?;
+                start_streams(pass, residual, embedded.columns)?;
             }
             None => {
                 pass.links.receive(pass.backend, residual)?;
@@ -379,6 +392,7 @@ impl DecoderStack {
                 let narrowed = pass.view(self.narrowed, rows.len());
                 pass.backend.gather(residual, rows, narrowed)?;
                 residual = narrowed;
+                layer.narrow(pass, residual)?;
                 let kept: Vec<_> = rows.iter().map(|row| row_adapters[*row as usize]).collect();
                 pass.adapted = adapted_runs(&kept, adapters);
             }
@@ -407,7 +421,14 @@ impl DecoderStack {
             pass.backend.gather(residual, &wanted.rows, narrowed)?;
             residual = narrowed;
         }
-        pass.backend.norm(residual, final_norm, residual)?;
+        match &self.last_connection {
+            Some(connection) => {
+                let collapsed = pass.view(self.collapsed, residual.rows);
+                connection.read(pass, residual, collapsed)?;
+                residual = collapsed;
+            }
+            None => pass.backend.norm(residual, final_norm, residual)?,
+        }
         if let Some(classifier) = &self.classifier {
             pass.adapted.clear();
             residual = classifier.run(pass, residual)?;

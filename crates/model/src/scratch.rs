@@ -33,6 +33,12 @@ pub enum ScratchSlot {
     ExpertLog,
     /// The per-layer embeddings, which last through all layers.
     LayerInputs,
+    /// Several residual streams, normalized for the projection that weighs them.
+    NormedStreams,
+    /// The gates of several streams, or their weighted sum.
+    StreamGates,
+    /// The weights with which a block reads several streams, and then writes to them.
+    StreamWeights,
     /// The vision encoder's residual stream, which must outlast the steps between its slices.
     Tile,
     /// The vision encoder's queries, keys and values, which must too.

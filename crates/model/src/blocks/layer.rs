@@ -9,7 +9,7 @@ use super::mixer::Mixer;
 use super::mlp::Mlp;
 use super::moe::MoeBlock;
 use super::rotary::RowPositions;
-use super::{ForwardPass, WriteMode};
+use super::{ForwardPass, StreamConnection, StreamReader, WriteMode, load_input_norm};
 use crate::config::{DecoderConfig, FeedForwardConfig, LayerConfig, Residual};
 use crate::loader::WeightLoader;
 use crate::scratch::{ScratchBuffer, ScratchSlot};
@@ -21,6 +21,16 @@ enum FeedForward {
     Both(Box<DenseAndMoe>),
 }
 
+impl FeedForward {
+    fn run(&self, pass: &mut ForwardPass, residual: View, normed: View, mode: WriteMode, output: View) -> Result<()> {
+        match self {
+            Self::Dense(block) => block.run(pass, normed, mode, output),
+            Self::Moe(block) => block.run(pass, normed, mode, output),
+            Self::Both(blocks) => blocks.run(pass, residual, normed, output),
+        }
+    }
+}
+
 pub struct DecoderLayer {
     input_norm: Norm,
     mixer: Option<Mixer>,
@@ -30,6 +40,8 @@ pub struct DecoderLayer {
     feed_forward: Option<FeedForward>,
     after_mlp: Option<Norm>,
     layer_input: Option<LayerInputBlock>,
+    /// With several residual streams, these connect the mixer and the feed-forward block to them.
+    connections: Option<Box<[StreamConnection; 2]>>,
     residual_scale: f32,
     /// The layer ends by multiplying the residual stream by this.
     scalar: Option<f32>,
@@ -58,9 +70,16 @@ impl DecoderLayer {
                 [(after_attention, after_block), (before_mlp, model.norm), (after_mlp, after_block)].map(Some)
             }
         };
-        let mut norm = |(norm_name, style): (&str, _)| loader.norm(&format!("{name}.{norm_name}"), model.hidden, style);
+        let mut norm =
+            |(norm_name, style): (&str, _)| load_input_norm(loader, &format!("{name}.{norm_name}"), model, style);
         let input_norm = norm((model.names.input_norm, model.norm))?;
         let [after_attention, before_mlp, after_mlp] = norms.map(|named| named.map(&mut norm).transpose());
+        let (before_mlp, mut connections) = (before_mlp?, None);
+        if let Some((streams, mlp_norm)) = model.streams.zip(before_mlp) {
+            let mut connect = |reader| StreamConnection::load(loader, &format!("{name}."), model, streams, reader);
+            let mixer = connect((StreamReader::Mixer, input_norm))?;
+            connections = Some(Box::new([mixer, connect((StreamReader::FeedForward, mlp_norm))?]));
+        }
         let scalar = model.layer_scalars.then(|| loader.values(&format!("{name}.layer_scalar"), &[1])).transpose()?;
         let layer_input = model.layer_inputs.map(|config| LayerInputBlock::load(loader, name, model, config, index));
         let LayerConfig { mixer, feed_forward } = &model.layers[index];
@@ -68,7 +87,7 @@ impl DecoderLayer {
             input_norm,
             mixer: mixer.as_ref().map(|mixer| Mixer::load(loader, name, model, mixer, slice, index)).transpose()?,
             after_attention: after_attention?,
-            before_mlp: before_mlp?,
+            before_mlp,
             feed_forward: match feed_forward {
                 Some(FeedForwardConfig::Dense(mlp)) => {
                     Some(FeedForward::Dense(Mlp::gated(loader, name, model.hidden, mlp)?))
@@ -83,6 +102,7 @@ impl DecoderLayer {
             },
             after_mlp: after_mlp?,
             layer_input: layer_input.transpose()?,
+            connections,
             residual_scale: model.residual_scale,
             scalar: scalar.map(|values| values[0]),
             normed: loader.buffer(ScratchSlot::Normed, model.hidden).bf16(),
@@ -92,7 +112,14 @@ impl DecoderLayer {
 
     /// Computes the first layer's input. The other layers get theirs from the layer before.
     pub fn normalize(&self, pass: &mut ForwardPass, residual: View) -> Result<View> {
-        pass.norm(residual, &self.input_norm, self.normed)
+        let Some(connections) = &self.connections else { return pass.norm(residual, &self.input_norm, self.normed) };
+        let normed = pass.view(self.normed, residual.rows);
+        connections[0].read(pass, residual, normed).map(|()| normed)
+    }
+
+    /// Prepares [`finish`](Self::finish) for a residual stream that has lost rows since the layer's input was computed.
+    pub fn narrow(&self, pass: &mut ForwardPass, residual: View) -> Result<()> {
+        self.connections.as_ref().map_or(Ok(()), |connections| connections[0].weigh(pass, residual))
     }
 
     /// Writes the rows' KV or state to their pages, and returns the input of [`mix`](Self::mix).
@@ -109,6 +136,10 @@ impl DecoderLayer {
     /// Adds the mixer's and the feed-forward block's results to the residual stream, and returns the input of `next`.
     pub fn finish(&self, pass: &mut ForwardPass, mixed: View, residual: View, next: Option<&Self>) -> Result<View> {
         let normed = pass.view(self.normed, residual.rows);
+        if let Some(connections) = &self.connections {
+            self.add_to_streams(pass, connections, mixed, residual)?;
+            return next.map_or(Ok(normed), |next| next.normalize(pass, residual));
+        }
         let next_norm = next.map(|layer| &layer.input_norm);
         if self.layer_input.is_none() && self.scalar.is_none() {
             return self.add_blocks(pass, mixed, residual, next_norm).map(|()| normed);
@@ -124,6 +155,26 @@ impl DecoderLayer {
         next_norm.map_or(Ok(normed), |norm| pass.norm(residual, norm, self.normed))
     }
 
+    fn add_to_streams(
+        &self,
+        pass: &mut ForwardPass,
+        [of_mixer, of_feed_forward]: &[StreamConnection; 2],
+        mixed: View,
+        streams: View,
+    ) -> Result<()> {
+        let (normed, delta) = (pass.view(self.normed, streams.rows), pass.view(self.delta, streams.rows));
+        if let Some(mixer) = &self.mixer {
+            mixer.project(pass, mixed, WriteMode::Replace, delta)?;
+            of_mixer.write(pass, delta, streams)?;
+        }
+        if let Some(feed_forward) = &self.feed_forward {
+            of_feed_forward.read(pass, streams, normed)?;
+            feed_forward.run(pass, streams, normed, WriteMode::Replace, delta)?;
+            of_feed_forward.write(pass, delta, streams)?;
+        }
+        Ok(())
+    }
+
     fn add_blocks(&self, pass: &mut ForwardPass, mixed: View, residual: View, next_norm: Option<&Norm>) -> Result<()> {
         let normed = pass.view(self.normed, residual.rows);
         if self.before_mlp.is_none() && self.feed_forward.is_some() {
@@ -136,11 +187,7 @@ impl DecoderLayer {
             self.add_block(pass, block, self.after_attention, residual, next_norm)?;
         }
         if let Some(feed_forward) = &self.feed_forward {
-            let block = |pass: &mut ForwardPass, mode, output| match feed_forward {
-                FeedForward::Dense(block) => block.run(pass, normed, mode, output),
-                FeedForward::Moe(block) => block.run(pass, normed, mode, output),
-                FeedForward::Both(blocks) => blocks.run(pass, residual, normed, output),
-            };
+            let block = |pass: &mut ForwardPass, mode, output| feed_forward.run(pass, residual, normed, mode, output);
             self.add_block(pass, block, self.after_mlp, residual, next_norm)?;
         }
         Ok(())

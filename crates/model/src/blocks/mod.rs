@@ -23,6 +23,7 @@ mod mlp;
 mod moe;
 mod pass;
 mod rotary;
+mod streams;
 mod text_encoder;
 mod vocabulary;
 
@@ -35,5 +36,6 @@ pub use layer_inputs::LayerInputs;
 pub use links::ShardLinks;
 pub use pass::{ForwardPass, WriteMode};
 pub use rotary::{RotaryTables, TokenPosition};
+pub use streams::{StreamConnection, StreamReader, load_input_norm, start_streams};
 pub use text_encoder::TextEncoder;
 pub use vocabulary::{LmHead, TokenEmbedding};

@@ -5,7 +5,7 @@ use baton_protocol::ExpertShape;
 
 use super::{
     AttentionConfig, ConfigFields, FeedForwardConfig, LayerConfig, LongRope, MixerConfig, MlpConfig, NormStyle,
-    Recurrence,
+    Recurrence, StreamsConfig,
 };
 use crate::Result;
 
@@ -32,6 +32,8 @@ pub struct DecoderConfig {
     /// Each layer ends by multiplying the residual stream by its `layer_scalar`.
     pub layer_scalars: bool,
     pub layer_inputs: Option<LayerInputsConfig>,
+    /// With this there are several residual streams. The blocks join them one after the other, unscaled.
+    pub streams: Option<StreamsConfig>,
     pub names: NormNames,
 
     pub embedding_name: &'static str,
@@ -105,6 +107,7 @@ impl DecoderConfig {
             residual_scale: 1.0,
             layer_scalars: false,
             layer_inputs: None,
+            streams: None,
             names: NormNames {
                 input_norm: "input_layernorm",
                 mlp_norm: "post_attention_layernorm",
@@ -136,6 +139,11 @@ impl DecoderConfig {
                 change(index, mlp);
             }
         }
+    }
+
+    /// Returns the width of all residual streams together.
+    pub fn residual_width(&self) -> usize {
+        self.streams.map_or(1, |streams| streams.count) * self.hidden
     }
 
     pub fn attentions(&self) -> impl Iterator<Item = &AttentionConfig> {

@@ -28,6 +28,9 @@ impl WeightCount {
         count.head = if decoder.has_head { table } else { 0.0 };
         count.others += if decoder.has_head && decoder.tied { 0.0 } else { table };
         count.others += config.vision.as_ref().map_or(0.0, |config| vision(config, hidden));
+        if let Some(streams) = decoder.streams {
+            count.others += product([2 * layers, streams.projections(), decoder.residual_width()]);
+        }
         if let Some(inputs) = decoder.layer_inputs {
             count.projections += product([3 * layers, inputs.width, hidden]);
             count.others += product([layers, inputs.width, decoder.vocab]);
