@@ -36,6 +36,8 @@ pub struct EngineOptions {
     pub max_prefill_tokens: Option<usize>,
     /// This limits sequences to fewer tokens than the model allows.
     pub max_length: Option<usize>,
+    /// The engine loads only what [`encode`](crate::Engine::encode) needs. It has no KV pool, and refuses steps.
+    pub media_only: bool,
 }
 
 impl Default for EngineOptions {
@@ -57,6 +59,7 @@ impl Default for EngineOptions {
             max_running: None,
             max_prefill_tokens: None,
             max_length: None,
+            media_only: false,
         }
     }
 }

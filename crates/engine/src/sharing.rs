@@ -24,7 +24,9 @@ pub fn join_neighbours(
         None => {}
     }
     if options.share_weights {
-        match weights_key(checkpoint, shard, options.quantize, options.isa).and_then(SharedFile::open_weights) {
+        match weights_key(checkpoint, shard, options.quantize, options.isa, options.media_only)
+            .and_then(SharedFile::open_weights)
+        {
             Ok(file) => {
                 tracing::debug!(packed = file.is_finished(), "sharing weights");
                 backend.share_weights(file);
@@ -42,7 +44,7 @@ pub fn hold_weights(
     quantize: Option<Quantize>,
     isa: Option<Isa>,
 ) -> io::Result<Option<SharedFile>> {
-    SharedFile::join_weights(weights_key(checkpoint, shard, quantize, isa)?)
+    SharedFile::join_weights(weights_key(checkpoint, shard, quantize, isa, false)?)
 }
 
 /// Hashes all that the packed bytes depend on, without reading a tensor. That includes the program's own file, so the
@@ -52,9 +54,11 @@ pub fn weights_key(
     shard: Shard,
     quantize: Option<Quantize>,
     isa: Option<Isa>,
+    media_only: bool,
 ) -> io::Result<u128> {
     let program = FileVersion::from(std::fs::metadata("/proc/self/exe")?);
     let mut hasher = Xxh3::new();
-    (program, checkpoint.version(), shard, quantize, isa.unwrap_or_else(Isa::best).name()).hash(&mut hasher);
+    (program, checkpoint.version(), shard, quantize, isa.unwrap_or_else(Isa::best).name(), media_only)
+        .hash(&mut hasher);
     Ok(hasher.digest128())
 }

@@ -60,6 +60,8 @@ impl DeviceEngine {
         let config = checkpoint.config();
         let slice = checkpoint.slice(shard, options.kv_type)?;
         let max_length = config.max_length(options.max_length)?;
+        let has_work = config.vision.is_some() || !options.media_only;
+        ensure!(has_work, Unsupported, "an encoder needs a model that takes images, video or audio");
         if let Some(long) = config.decoder.long_rope().filter(|_| options.max_length.is_none() && shard.rank == 0) {
             tracing::info!("the context is {max_length} tokens; --max-model-len can raise it to {}", long.length);
         }
@@ -71,7 +73,7 @@ impl DeviceEngine {
         // An encoder's prompt cannot be cut, so the last one of a step may run past the budget.
         let is_encoder = config.text_encoder.is_some();
         let step = BatchLimits { prefill_tokens: batch.prefill_tokens + usize::from(is_encoder) * max_length, ..batch };
-        let plan = LoadPlan { shard, storage, kv_type: options.kv_type, batch: step };
+        let plan = LoadPlan { shard, storage, kv_type: options.kv_type, batch: step, media_only: options.media_only };
         let mut model = LoadedModel::load(checkpoint, backend.as_mut(), plan)?;
         let weights = backend.finish_weights(&|| checkpoint.fingerprint().to_owned())?;
 
@@ -82,7 +84,7 @@ impl DeviceEngine {
 
         let whole = checkpoint.slice(Shard::WHOLE, options.kv_type)?.layout;
         let running_pages = batch.running.saturating_mul(slice.cache.groups.least_pages(max_length));
-        let pages = if is_encoder {
+        let pages = if is_encoder || options.media_only {
             // Nothing uses this page, but a pool cannot be empty.
             1
         } else {

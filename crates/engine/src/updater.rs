@@ -32,10 +32,10 @@ impl DeviceUpdater {
     }
 
     fn stage(&self, folder: &Path) -> Result<StagedModel> {
-        let (checkpoint, EngineOptions { share_weights, quantize, isa, .. }) =
+        let (checkpoint, EngineOptions { share_weights, quantize, isa, media_only, .. }) =
             (self.recipe.open(folder)?, &self.options);
         // It is the key of a fresh engine, so one that starts from this folder later shares the weights too.
-        let key = weights_key(&checkpoint, self.shard, *quantize, *isa).ok().filter(|_| *share_weights);
+        let key = weights_key(&checkpoint, self.shard, *quantize, *isa, *media_only).ok().filter(|_| *share_weights);
         self.recipe.stage(&checkpoint, (self.open_stage)(key)?)
     }
 }

@@ -64,6 +64,8 @@ pub struct LoadPlan {
     pub storage: Storage,
     pub kv_type: KvType,
     pub batch: BatchLimits,
+    /// Only the vision encoder is loaded, and no step can run.
+    pub media_only: bool,
 }
 
 /// All of a shard that comes from its checkpoint.
@@ -77,6 +79,7 @@ pub struct ModelBlocks {
 enum LayerStack {
     Decoder(Box<DecoderStack>),
     Encoder(Box<TextEncoder>),
+    Absent,
 }
 
 /// The decoder's blocks that this stage holds.
@@ -107,13 +110,15 @@ struct DecoderStack {
 
 impl ModelBlocks {
     pub fn load<'a>(checkpoint: &'a Checkpoint, target: LoadTarget<'a>, plan: LoadPlan) -> Result<(Self, LoadSummary)> {
-        let LoadPlan { shard, storage, kv_type, batch } = plan;
+        let LoadPlan { shard, storage, kv_type, batch, media_only } = plan;
         let (config, slice) = (checkpoint.config(), checkpoint.slice(shard, kv_type)?);
         let has_packed = target.reads_matrices();
         let mut loader = WeightLoader::new(checkpoint, target, shard, storage)?;
         loader.rows = batch.tokens();
         let taps = checkpoint.drafter().map_or_else(Vec::new, |drafter| drafter.config.taps.clone());
-        let (stack, drafter) = if let Some(encoder) = config.text_encoder {
+        let (stack, drafter) = if media_only {
+            (LayerStack::Absent, None)
+        } else if let Some(encoder) = config.text_encoder {
             (LayerStack::Encoder(TextEncoder::load(&mut loader, config, encoder, slice.layers.clone())?.into()), None)
         } else {
             let fed_layers = config.vision.as_ref().map_or(0, |vision| vision.taps.len());
@@ -140,6 +145,7 @@ impl ModelBlocks {
             }
             _ => None,
         };
+        let slice = if media_only { Slice { layers: 0..0, ..slice } } else { slice };
         let summary = loader.finish(&config.decoder, &slice)?;
         checkpoint.check_read(has_packed)?;
         Ok((Self { stack, encoder, drafter, low_rank }, summary))
@@ -228,6 +234,7 @@ impl LoadedModel {
     pub fn check_images(&self, chunk: &Chunk) -> Result<()> {
         match &self.stack {
             LayerStack::Decoder(stack) => stack.images.check(chunk),
+            LayerStack::Absent => Err(Error::BadStep("an encoder of media runs no step".into())),
             LayerStack::Encoder(_) if chunk.images.is_empty() => Ok(()),
             LayerStack::Encoder(_) => Err(Error::BadStep("this model takes no images".into())),
         }
@@ -265,6 +272,7 @@ impl LoadedModel {
         let wanted = WantedOutputs::new(step, pass.links.shard);
         match &self.stack {
             _ if step.chunks.is_empty() => {}
+            LayerStack::Absent => {}
             LayerStack::Encoder(encoder) => encoder.run(&mut pass, step, &tokens, &wanted)?,
             LayerStack::Decoder(stack) => {
                 stack.run(&mut pass, step, &tokens, adapters, &wanted)?;

@@ -37,6 +37,11 @@ impl TileEmbeddings {
         size_of_val(self.values.as_slice()) * (1 + self.added.len())
     }
 
+    /// Gives the embeddings, and then each layer's features. They are all equally long.
+    pub fn parts(&self) -> impl Iterator<Item = &[f32]> {
+        [&self.values].into_iter().chain(&self.added).map(Vec::as_slice)
+    }
+
     /// Returns the part of `run` that lies in a chunk at `positions`.
     pub fn rows(&self, run: &TileRun, positions: &Range<usize>) -> Option<ImageRows> {
         let shared = run.positions.start.max(positions.start)..run.positions.end.min(positions.end);
