@@ -18,10 +18,13 @@ pub fn carry_out(
     adapters: &mut AdapterLoader,
     engine: &mut dyn Engine,
 ) -> Result<AdminReply, Status> {
-    let mut reply = AdminReply::default();
+    let (mut reply, is_encoder) = (AdminReply::default(), core.load().role == Role::Encoder);
     match call {
         Kind::FlushCache(_) => core.flush_cache(),
-        Kind::SetRole(change) if change.role() == internal::Role::Unspecified => {
+        Kind::SetRole(_) if is_encoder => {
+            return Err(Status::invalid_argument("an encoder lacks the weights for any other role"));
+        }
+        Kind::SetRole(change) if matches!(change.role(), internal::Role::Unspecified | internal::Role::Encoder) => {
             return Err(Status::invalid_argument("a role is prefill, decode or both"));
         }
         Kind::SetRole(change) => {
@@ -35,6 +38,8 @@ pub fn carry_out(
             tracing::info!("{}", if change.cordoned { "cordoned" } else { "uncordoned" });
             core.set_cordon(change.cordoned);
         }
+        // No adapter applies to an encoder, but routers bring every worker up to date.
+        Kind::SetAdapter(_) if is_encoder => {}
         Kind::SetAdapter(record) => adapters.apply(record.into(), core.adapters(), engine)?,
         Kind::ListAdapterRecords(_) => reply.adapter_records = adapters.records().cloned().map(Into::into).collect(),
         Kind::Abort(scope) => reply.aborted = abort(&scope, core),

@@ -17,8 +17,8 @@ use serde_json::{Map, Value};
 pub struct WorkerArgs {
     /// A hub name such as HuggingFaceTB/SmolLM2-360M-Instruct, or a folder
     pub model: String,
-    /// What routers should send here: prefill, decode or both
-    #[arg(long, default_value = "both")]
+    /// What routers should send here: prefill, decode or both; or encoder, to encode other workers' media
+    #[arg(long, default_value = "both", value_parser = role)]
     pub role: Role,
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
@@ -54,6 +54,19 @@ pub struct WorkerArgs {
 impl WorkerArgs {
     pub fn served_name(&self) -> &str {
         self.engine.served_model_name.first().unwrap_or(&self.model)
+    }
+
+    /// An encoder is often given the flags of the model's other workers, so it drops those about KV and adapters.
+    pub(crate) fn for_its_role(mut self) -> anyhow::Result<Self> {
+        if self.role == Role::Encoder {
+            let flags = &mut self.engine;
+            anyhow::ensure!(
+                flags.tp * flags.pp == 1,
+                "an encoder runs on one device; start more in place of --tp or --pp"
+            );
+            (flags.cache_dir, flags.cache_redis, flags.cache_host_memory, flags.adapters) = Default::default();
+        }
+        Ok(self)
     }
 
     pub(crate) fn transport_config(&self, advertise: IpAddr) -> TransportConfig {
@@ -175,7 +188,7 @@ pub struct EngineArgs {
     #[arg(long, value_name = "SIZE", value_parser = size, conflicts_with = "kv_tokens", help_heading = "Device")]
     pub kv_memory: Option<usize>,
 
-    /// The most sequences that a worker runs at once [default: 128, and up to 512 by a GPU's memory]
+    /// The most sequences that a worker runs at once, or calls that an encoder takes [default: 128, and up to 512 by a GPU's memory]
     #[arg(long, value_name = "N", value_parser = count(4096), help_heading = "Scheduling")]
     pub max_running: Option<usize>,
     /// The most requests that wait on a worker; past it, the least urgent is refused
@@ -219,6 +232,9 @@ pub struct EngineArgs {
     /// The longest wait for storage, after which the rest of a prompt is computed
     #[arg(long, default_value_t = 1000, value_name = "MS", help_heading = "Cache tiers")]
     pub cache_deadline_ms: u32,
+    /// Host memory for the embeddings that an encoder keeps
+    #[arg(long, default_value = "1GiB", value_name = "SIZE", value_parser = size, help_heading = "Cache tiers")]
+    pub encoder_cache: usize,
 }
 
 impl EngineArgs {
@@ -246,6 +262,11 @@ impl From<CacheWrite> for WritePolicy {
             CacheWrite::Eviction => Self::Eviction,
         }
     }
+}
+
+fn role(text: &str) -> Result<Role, &'static str> {
+    let encoder = (text == Role::Encoder.name()).then_some(Role::Encoder);
+    text.parse().ok().or(encoder).ok_or("a role is prefill, decode, both or encoder")
 }
 
 fn count(most: u64) -> RangedU64ValueParser<usize> {

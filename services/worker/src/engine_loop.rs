@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use baton_engine::Engine;
-use baton_protocol::{Load, Outcome, Report};
+use baton_protocol::{Load, Outcome, PageCounts, Report, Role};
 use baton_sched::{ConnectionId, WorkerAction, WorkerCore, WorkerInput, WorkerJobId};
 use baton_wire::internal::AdminReply;
 use baton_wire::internal::admin_request::Kind;
@@ -197,9 +197,9 @@ impl EngineLoop {
                 let input = self.transfers.finish(event, at);
                 self.feed(input);
             }
-            EngineMessage::Decoded(image, tiles) => {
+            EngineMessage::Media(news) => {
                 if let Some(images) = &mut self.images {
-                    images.decoded(image, tiles, &mut self.core);
+                    images.take_news(news, &mut self.core);
                 }
             }
             EngineMessage::Admin(call, reply) => {
@@ -244,7 +244,7 @@ impl EngineLoop {
                 WorkerAction::Ended { job, spec, outcome, has_generated } => {
                     log_end(&spec.job().request_id, &outcome);
                     self.traces.end(job, has_generated);
-                    self.release(job);
+                    self.release(job, outcome);
                 }
                 WorkerAction::MakeMasks(job, requests) => self.grammars.make_masks(job, requests),
                 WorkerAction::UnloadAdapter(adapter) => self.engine.unload_adapter(adapter),
@@ -271,10 +271,10 @@ impl EngineLoop {
         Duration::from_secs_f64(self.core.cost().predict((tokens as f64, 0.0)))
     }
 
-    fn release(&mut self, job: WorkerJobId) {
+    fn release(&mut self, job: WorkerJobId, outcome: Outcome) {
         self.grammars.remove(job);
         if let Some(images) = &mut self.images {
-            images.remove(job);
+            images.remove(job, outcome);
         }
         if let Some(speculator) = &mut self.speculator {
             speculator.remove(job);
@@ -283,6 +283,9 @@ impl EngineLoop {
 
     fn load(&self) -> Load {
         let load = Load { training: self.training.load(), ..self.core.load() };
+        if load.role == Role::Encoder {
+            return Load { pages: PageCounts::default(), transfer: self.status.metrics().encoder_transfers(), ..load };
+        }
         self.transfers.complete_load(load, self.core.counters().dropped_pages)
     }
 

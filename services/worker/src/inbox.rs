@@ -1,9 +1,8 @@
 //! The one queue by which other threads reach the engine thread.
 
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use baton_media::Tile;
 use baton_protocol::{Report, TrainingCall};
 use baton_sched::{ConnectionId, Offer, WorkerInput};
 use baton_transport::{OfferedPart, TransferEvent};
@@ -11,7 +10,7 @@ use baton_wire::internal::{AdminReply, admin_request};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tonic::Status;
 
-use crate::images::ImageKey;
+use crate::images::MediaNews;
 
 /// A peer's `Offer` call, which stays open until the transfer is over.
 pub struct OfferCall {
@@ -37,8 +36,7 @@ pub enum EngineMessage {
     Withdrawn(u64),
     /// It comes with its time, since the engine thread may be in a step then.
     Transport(TransferEvent, Duration),
-    /// An error says what is wrong with the image's file.
-    Decoded(ImageKey, Result<Arc<[Tile]>, String>),
+    Media(MediaNews),
     Admin(admin_request::Kind, oneshot::Sender<Result<AdminReply, Status>>),
     Training(TrainingCall, oneshot::Sender<Result<AdminReply, Status>>),
     /// The outcome of the preparer's order with this number.

@@ -9,6 +9,8 @@ mod adapters;
 mod admin;
 mod args;
 mod background;
+mod encoder_service;
+mod encoders;
 mod engine_loop;
 mod grammar;
 mod group;
@@ -16,6 +18,7 @@ mod held_weights;
 mod host_tier;
 mod images;
 mod inbox;
+mod known_peers;
 mod lru;
 mod machine;
 mod mask_deadline;
@@ -73,6 +76,7 @@ pub async fn run(
     on_ready: impl FnOnce(SocketAddr, Arc<dyn Probes>),
     stop: CancellationToken,
 ) -> Result<()> {
+    let args = args.for_its_role()?;
     let open_group = args.group_hosts > 1 && secret.is_empty() && !args.host.is_loopback();
     anyhow::ensure!(!open_group, "--group-hosts needs --cluster-secret, which is what admits a host to the group");
     if args.engine.weights_spool.is_some() {

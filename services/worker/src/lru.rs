@@ -1,41 +1,64 @@
-//! A small cache that drops what was used least recently.
+//! A cache that drops what was used least recently.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 
-/// A search goes through all entries, so none counts for less than this part of the capacity.
-const MOST_ENTRIES: usize = 1024;
+/// An entry costs memory beyond its size, so none counts for less than this part of the capacity.
+const MOST_ENTRIES: usize = 1 << 18;
+
+struct LruEntry<V> {
+    value: V,
+    size: usize,
+    last_use: u64,
+}
 
 pub struct LruCache<K, V> {
-    /// Each has its size. The most recently used comes first.
-    entries: VecDeque<(K, V, usize)>,
+    entries: BTreeMap<K, LruEntry<V>>,
+    by_last_use: BTreeMap<u64, K>,
+    uses: u64,
+    size: usize,
     capacity: usize,
 }
 
-impl<K: PartialEq, V: Clone> LruCache<K, V> {
+impl<K: Ord + Clone, V: Clone> LruCache<K, V> {
     pub fn new(capacity: usize) -> Self {
-        Self { entries: VecDeque::new(), capacity }
+        Self { entries: BTreeMap::new(), by_last_use: BTreeMap::new(), uses: 0, size: 0, capacity }
     }
 
     pub fn get(&mut self, key: &K) -> Option<V> {
-        let entry = self.entries.remove(self.entries.iter().position(|entry| entry.0 == *key)?)?;
-        let value = entry.1.clone();
-        self.entries.push_front(entry);
-        Some(value)
+        let entry = self.entries.get_mut(key)?;
+        self.uses += 1;
+        let key = self.by_last_use.remove(&std::mem::replace(&mut entry.last_use, self.uses))?;
+        self.by_last_use.insert(self.uses, key);
+        Some(entry.value.clone())
     }
 
     /// The newest entry stays even if it is larger than the capacity.
     pub fn insert(&mut self, key: K, value: V, size: usize) {
         let size = size.max(self.capacity / MOST_ENTRIES);
-        let mut total = size;
-        self.entries.retain(|entry| {
-            total += entry.2;
-            total <= self.capacity
-        });
-        self.entries.push_front((key, value, size));
+        self.remove(&key);
+        while self.size + size > self.capacity
+            && let Some((_, oldest)) = self.by_last_use.pop_first()
+        {
+            self.remove(&oldest);
+        }
+        (self.uses, self.size) = (self.uses + 1, self.size + size);
+        self.by_last_use.insert(self.uses, key.clone());
+        self.entries.insert(key, LruEntry { value, size, last_use: self.uses });
+    }
+
+    fn remove(&mut self, key: &K) {
+        if let Some(entry) = self.entries.remove(key) {
+            self.by_last_use.remove(&entry.last_use);
+            self.size -= entry.size;
+        }
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
     }
 
     pub fn clear(&mut self) {
-        self.entries.clear();
+        *self = Self::new(self.capacity);
     }
 }
 
@@ -53,5 +76,12 @@ mod tests {
             }
         }
         assert_eq!(made, [1, 2, 3, 2]);
+    }
+
+    #[test]
+    fn an_entry_that_is_replaced_counts_once() {
+        let mut cache = LruCache::new(10);
+        [(1, 4), (2, 4), (2, 6)].into_iter().for_each(|(key, size)| cache.insert(key, size, size));
+        assert_eq!((cache.size(), cache.get(&1), cache.get(&2)), (10, Some(4), Some(6)));
     }
 }

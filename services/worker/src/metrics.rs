@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use baton_protocol::{Load, Role};
+use baton_protocol::{Load, Role, TransferTotals};
 use baton_sched::WorkerCounters;
 use baton_wire::internal::WorkerInfo;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
@@ -29,6 +29,10 @@ pub struct WorkerMetrics {
     transfer_bytes: Family<WorkerLabels, Counter>,
     transfer_failures: Counter,
     prepared: Family<WorkerLabels, Counter>,
+    embedding_hits: Counter,
+    embedding_cache_bytes: Gauge,
+    embedding_bytes: Family<WorkerLabels, Counter>,
+    encoder_calls: Family<WorkerLabels, Counter>,
 }
 
 impl Default for WorkerMetrics {
@@ -40,6 +44,10 @@ impl Default for WorkerMetrics {
             transfer_bytes: Family::default(),
             transfer_failures: Counter::default(),
             prepared: totals("kind", &[("grammar", 0), ("image", 0), ("tile", 0)]),
+            embedding_hits: Counter::default(),
+            embedding_cache_bytes: Gauge::default(),
+            embedding_bytes: totals("direction", &[("sent", 0), ("received", 0)]),
+            encoder_calls: totals("result", &[("done", 0), ("failed", 0)]),
         }
     }
 }
@@ -64,6 +72,28 @@ impl WorkerMetrics {
 
     pub fn prepared(&self, kind: &str) {
         self.prepared.get_or_create(&vec![("kind", kind.into())]).inc();
+    }
+
+    pub fn embeddings_found(&self) {
+        self.embedding_hits.inc();
+    }
+
+    pub fn embeddings_cached(&self, bytes: usize) {
+        self.embedding_cache_bytes.set(bytes as i64);
+    }
+
+    pub fn embeddings_moved(&self, direction: &str, bytes: usize) {
+        self.embedding_bytes.get_or_create(&vec![("direction", direction.into())]).inc_by(bytes as u64);
+    }
+
+    pub fn encoder_call(&self, result: &str) {
+        self.encoder_calls.get_or_create(&vec![("result", result.into())]).inc();
+    }
+
+    /// An encoder moves no pages, so its load shows the embeddings in their place.
+    pub fn encoder_transfers(&self) -> TransferTotals {
+        let bytes_sent = self.embedding_bytes.get_or_create(&vec![("direction", "sent".into())]).get();
+        TransferTotals { transport: "grpc".into(), bytes_sent, bytes_received: 0 }
     }
 
     pub fn render(
@@ -133,6 +163,10 @@ impl WorkerMetrics {
         registry.register("storage_failures", "Storage operations that failed", totals("cause", &failures));
         registry.register("preemptions", "Sequences that gave up their pages", ConstCounter::new(counters.preemptions));
         registry.register("prepared", "Grammars built, images decoded and tiles encoded", self.prepared.clone());
+        registry.register("embedding_cache_hits", "Tiles whose embeddings were cached", self.embedding_hits.clone());
+        registry.register("embedding_cache_bytes", "Cached embeddings of media", self.embedding_cache_bytes.clone());
+        registry.register("embedding_bytes", "Embeddings moved from encoders to workers", self.embedding_bytes.clone());
+        registry.register("encoder_calls", "Calls that this worker made to encoders", self.encoder_calls.clone());
         registry.register("step_seconds", "Time for one pass through the model", self.step_seconds.clone());
         registry.register("transfer_bytes", "Bytes of pages moved between workers", self.transfer_bytes.clone());
         let help = "Time from a transfer's last page being ready to the receiver's acknowledgement";

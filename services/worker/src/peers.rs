@@ -1,8 +1,7 @@
 //! Offering this worker's pages to other workers.
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use baton_protocol::Peer;
 use baton_sched::{Offer, TransferId, Wanted, WorkerInput};
@@ -11,41 +10,16 @@ use baton_wire::internal::worker_client::WorkerClient;
 use baton_wire::internal::{DescribeRequest, PageOffer, WorkerInfo};
 use baton_wire::{Link, Security, check_pairing, root_cause};
 use parking_lot::Mutex;
-use tokio::sync::{OnceCell, oneshot};
+use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 
 use crate::inbox::EngineInbox;
+use crate::known_peers::KnownPeers;
 use crate::slicing;
-
-/// Nothing says that a peer has left, so connections that are idle this long are closed when a new peer appears.
-const IDLE_LIMIT: Duration = Duration::from_secs(60);
 
 struct PeerClient {
     client: WorkerClient<Link>,
     worker: WorkerInfo,
-}
-
-struct KnownPeer {
-    address: String,
-    used: Instant,
-    connection: Arc<OnceCell<PeerClient>>,
-}
-
-/// Peers are known by their ids, because a later worker may have the same address.
-#[derive(Default)]
-struct KnownPeers(HashMap<String, KnownPeer>);
-
-impl KnownPeers {
-    /// A call holds its connection itself, so forgetting one interrupts nothing.
-    fn to(&mut self, peer: &Peer, now: Instant) -> Arc<OnceCell<PeerClient>> {
-        if !self.0.contains_key(&peer.id) {
-            self.0.retain(|_, slot| slot.address != peer.address && now < slot.used + IDLE_LIMIT);
-        }
-        let fresh = || KnownPeer { address: peer.address.clone(), used: now, connection: Arc::default() };
-        let slot = self.0.entry(peer.id.clone()).or_insert_with(fresh);
-        slot.used = now;
-        slot.connection.clone()
-    }
 }
 
 #[derive(Clone)]
@@ -53,7 +27,7 @@ pub struct PeerClients {
     worker: Arc<WorkerInfo>,
     security: Security,
     inbox: EngineInbox,
-    connections: Arc<Mutex<KnownPeers>>,
+    connections: Arc<Mutex<KnownPeers<PeerClient>>>,
 }
 
 impl PeerClients {
@@ -121,25 +95,4 @@ pub fn with_weights(worker: &WorkerInfo, digest: &str) -> WorkerInfo {
     let mut worker = worker.clone();
     digest.clone_into(&mut worker.pairing.get_or_insert_default().weights);
     worker
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn peers_that_were_replaced_or_fell_idle_are_forgotten() {
-        let (mut connections, start) = (KnownPeers::default(), Instant::now());
-        let mut call = |id: &str, address: &str, second| {
-            let peer = Peer { id: id.into(), address: address.into() };
-            (connections.to(&peer, start + Duration::from_secs(second)), connections.0.len())
-        };
-        let (steady, _) = call("steady", "a:1", 0);
-        let restarts = (0..300).map(|turn| call(&format!("restarted {turn}"), "b:1", 0).1);
-        assert_eq!(restarts.max(), Some(2));
-        for turn in 1..300 {
-            assert!(Arc::ptr_eq(&call("steady", "a:1", 40 * turn).0, &steady));
-            assert_eq!(call(&format!("moved {turn}"), &format!("c:{turn}"), 40 * turn).1, 3);
-        }
-    }
 }

@@ -23,15 +23,14 @@ use tonic::service::Routes;
 use tonic::{Response, Status, Streaming};
 
 use crate::abort_relay::AbortRelayService;
+use crate::encoder_service::EncoderService;
 use crate::inbox::{EngineInbox, EngineMessage, OfferCall};
 use crate::peers::with_weights;
 use crate::probe::Prober;
 use crate::slicing;
-use crate::status::WorkerStatus;
+use crate::status::{HEARTBEAT, WorkerStatus};
 use crate::training::{WeightsSpool, spool_service};
 
-/// A router hears from a healthy worker at least this often.
-const HEARTBEAT: Duration = Duration::from_millis(500);
 const FILE_PIECE_BYTES: usize = 1 << 20;
 /// How many reports a router may leave unread before its connection is dropped.
 const UNREAD_REPORTS: usize = 8192;
@@ -90,9 +89,12 @@ impl WorkerService {
 
     pub fn into_routes(self) -> Routes {
         let relay = AbortRelayServer::new(AbortRelayService::default()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let spool = self.spool.clone();
+        let (spool, places) = (self.spool.clone(), self.worker.max_running as usize);
+        let encoder = (self.worker.role() == Role::Encoder)
+            .then(|| EncoderService::server(self.model.clone(), places, self.inbox.clone(), self.status.clone()));
         let routes =
             Routes::new(WorkerServer::new(self).max_decoding_message_size(MAX_MESSAGE_BYTES)).add_service(relay);
+        let routes = encoder.into_iter().fold(routes, Routes::add_service);
         spool.into_iter().fold(routes, |routes, spool| routes.add_service(spool_service(spool)))
     }
 

@@ -21,15 +21,17 @@ use serde_json::{Map, Value};
 
 use crate::adapters::AdapterLoader;
 use crate::args::{EngineArgs, ModelFolders, WorkerArgs};
+use crate::encoders::EncoderClient;
 use crate::engine_loop::EngineLoop;
 use crate::grammar::GrammarThreads;
-use crate::images::ImageEncoder;
+use crate::images::{self, ImageEncoder};
 use crate::inbox::{EngineInbox, EngineMessage};
 use crate::peers::PeerClients;
 use crate::probe::Prober;
 use crate::service::WorkerService;
 use crate::speculate::{ChainLength, DraftModel, Speculator};
 use crate::status::WorkerStatus;
+use crate::traces::JobTraces;
 use crate::training::{CheckpointReader, RecordFollower, WeightsFolder, WeightsPreparer, WeightsSpool};
 use crate::transfers::{Transfers, storage_input};
 use crate::{group, host_tier, machine, slicing};
@@ -55,6 +57,7 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     let flags = &args.engine;
     let (inbox, messages) = EngineInbox::new();
     let options = engine_options(&args, &folders)?;
+    let runs_steps = !options.media_only;
     let weights_folder = WeightsFolder::new(flags.weights_dir.clone())?;
     let checkpoint = folders.checkpoint()?;
     let files = TextFiles::read(&folders.model)?;
@@ -70,26 +73,31 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     let limits = limits(flags, &info);
     let images = checkpoint.image_processor().map(|processor| {
         let inbox = inbox.clone();
-        let on_decoded = Arc::new(move |image, tiles| inbox.send(EngineMessage::Decoded(image, tiles)));
-        ImageEncoder::new(processor, limits.mixed_prefill, on_decoded, status.metrics().clone())
+        let on_news = Arc::new(move |news| inbox.send(EngineMessage::Media(news)));
+        let fed_layers = checkpoint.config().vision.as_ref().map_or(0, |vision| vision.taps.len());
+        let client = EncoderClient::new(&info, fed_layers, security.clone(), status.metrics().clone());
+        let cache_bytes = if runs_steps { images::CACHE_BYTES } else { flags.encoder_cache };
+        ImageEncoder::new(processor, limits.mixed_prefill, cache_bytes, client, on_news, status.metrics().clone())
     });
     let layers = grouped_layers(&checkpoint, &info)?;
-    let whole_images = whole_images(&checkpoint, &info)?;
+    let whole_images = if runs_steps { whole_images(&checkpoint, &info)? } else { None };
     drop(checkpoint);
     let pool_tokens = info.pool_tokens();
-    if info.longest_in_pool() < info.max_length && matches!(options.kv, KvCapacity::Auto { .. }) {
+    if runs_steps && info.longest_in_pool() < info.max_length && matches!(options.kv, KvCapacity::Auto { .. }) {
         tracing::warn!(pool_tokens, "the default KV pool is smaller than the model's context; see --kv-memory");
     }
     tracing::info!(max_running = info.max_running, max_prefill_tokens = info.max_prefill_tokens, "model loaded");
     let pool = PagePool::new(info.pages);
-    let mut core = WorkerCore::new(limits, pool, args.role, measure(engine.as_mut())?);
+    let cost = if runs_steps { measure(engine.as_mut())? } else { StepCost::default() };
+    let mut core = WorkerCore::new(limits, pool, args.role, cost);
     let label = flags.weight_version.clone().unwrap_or_default();
     core.set_weights(ServedWeights { digest: info.weights.clone(), label, ..ServedWeights::default() });
     if let Some(memory) = engine.memory() {
         memory.require_leases(core.pool());
     }
     let adapters = AdapterLoader::start(flags, args.served_name(), core.adapters(), engine.as_mut())?;
-    let draft = folders.draft.as_deref().map(|folder| load_draft(folder, &files, &info, options)).transpose()?;
+    let draft = folders.draft.as_deref().filter(|_| runs_steps);
+    let draft = draft.map(|folder| load_draft(folder, &files, &info, options)).transpose()?;
 
     let transport = open_transport(args.transport_config(address.ip()), engine.as_ref(), inbox.clone())?;
     let spool = WeightsSpool::start(&args, address.ip(), &weights_folder, &folders, &security, &status)?;
@@ -119,7 +127,7 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
         chains: info.drafter.as_ref().map(|drafter| ChainLength::new(drafter.cost_share, flags.speculate_tokens)),
         inbox: inbox.clone(),
         status: status.clone(),
-        traces: Default::default(),
+        traces: JobTraces::new(args.role),
         routers: Default::default(),
         submitted: Default::default(),
         core,
@@ -132,7 +140,15 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     let prober = Prober::new(args.transport_config(address.ip()));
     Ok((
         engine_loop,
-        WorkerService::new(worker, worker_model(info, generation, whole_images), files, inbox, status, prober, spool),
+        WorkerService::new(
+            worker,
+            worker_model(info, generation, whole_images, runs_steps),
+            files,
+            inbox,
+            status,
+            prober,
+            spool,
+        ),
     ))
 }
 
@@ -168,11 +184,16 @@ fn whole_images(checkpoint: &Checkpoint, info: &EngineInfo) -> Result<Option<Who
     Ok(Some(WholeImages::new(processor.image_token(), image, info.groups, info.pages)))
 }
 
-fn worker_model(info: EngineInfo, generation: Generation, whole_images: Option<WholeImages>) -> WorkerModel {
+fn worker_model(
+    info: EngineInfo,
+    generation: Generation,
+    whole_images: Option<WholeImages>,
+    runs_steps: bool,
+) -> WorkerModel {
     WorkerModel {
         vocab_size: info.vocab_size,
         max_length: info.max_length,
-        kv_tokens: info.longest_in_pool(),
+        kv_tokens: if runs_steps { info.longest_in_pool() } else { info.max_length },
         has_head: info.has_head(),
         classifies: info.task.classifier().is_some(),
         is_encoder: info.is_encoder,
@@ -234,6 +255,7 @@ pub fn engine_options(args: &WorkerArgs, folders: &ModelFolders) -> Result<Engin
         max_running: flags.max_running,
         max_prefill_tokens: flags.max_prefill_tokens,
         max_length: flags.max_model_len,
+        media_only: args.role == baton_protocol::Role::Encoder,
     })
 }
 
@@ -392,7 +414,7 @@ fn describe(
             unnormalized: info.unnormalized,
             experts: info.experts.map(Into::into),
         }),
-        kv_tokens: info.pool_tokens() as u64,
+        kv_tokens: if args.role == baton_protocol::Role::Encoder { 0 } else { info.pool_tokens() as u64 },
         page_bytes: info.layout.page_bytes() as u64,
         max_running: info.max_running as u32,
         max_waiting: args.engine.max_waiting as u32,

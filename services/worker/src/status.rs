@@ -11,6 +11,8 @@ use parking_lot::Mutex;
 
 use crate::metrics::{LoopSnapshot, WorkerMetrics};
 
+/// Whoever waits for a healthy worker hears from it at least this often.
+pub const HEARTBEAT: Duration = Duration::from_millis(500);
 /// The engine counts as stuck when neither its loop nor its step has moved for this long.
 const STUCK_AFTER: Duration = Duration::from_secs(10);
 

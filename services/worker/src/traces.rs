@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use baton_protocol::Route;
+use baton_protocol::{Role, Route};
 use baton_sched::{JobSpec, WorkerJobId};
 use baton_wire::{continue_trace, record_phase, tracing_enabled};
 use rustc_hash::FxHashMap;
@@ -17,10 +17,16 @@ struct JobTrace {
 }
 
 /// It stays empty unless traces are exported.
-#[derive(Default)]
-pub struct JobTraces(FxHashMap<WorkerJobId, JobTrace>);
+pub struct JobTraces {
+    open: FxHashMap<WorkerJobId, JobTrace>,
+    is_encoder: bool,
+}
 
 impl JobTraces {
+    pub fn new(role: Role) -> Self {
+        Self { open: FxHashMap::default(), is_encoder: role == Role::Encoder }
+    }
+
     /// `age` is how long ago the job's order came.
     pub fn start(&mut self, job: WorkerJobId, spec: &JobSpec, age: Duration) {
         if !tracing_enabled() {
@@ -28,16 +34,17 @@ impl JobTraces {
         }
         let request_id = &spec.job().request_id;
         let (span, phases): (_, &[_]) = match spec.route() {
+            _ if self.is_encoder => (info_span!(parent: None, "encoder", request_id), &[]),
             Route::Local => (info_span!(parent: None, "worker", request_id), &["prefill"]),
             Route::Export(..) => (info_span!(parent: None, "prefill worker", request_id), &["prefill", "transfer"]),
             Route::Import(..) => (info_span!(parent: None, "decode worker", request_id), &["import"]),
         };
         continue_trace(&span, &spec.assignment.traceparent);
-        self.0.insert(job, JobTrace { span, phases, phase_start: SystemTime::now() - age });
+        self.open.insert(job, JobTrace { span, phases, phase_start: SystemTime::now() - age });
     }
 
     pub fn prefilled(&mut self, job: WorkerJobId, queue: Duration, prefill: Duration, transfer: Duration) {
-        let Some(trace) = self.0.get_mut(&job) else { return };
+        let Some(trace) = self.open.get_mut(&job) else { return };
         for (name, time) in ["queue"].iter().chain(trace.phases).zip([queue, prefill, transfer]) {
             record_phase(&trace.span, name, trace.phase_start, time);
             trace.phase_start += time;
@@ -45,7 +52,7 @@ impl JobTraces {
     }
 
     pub fn end(&mut self, job: WorkerJobId, has_generated: bool) {
-        if let Some(JobTrace { span, phase_start, .. }) = self.0.remove(&job)
+        if let Some(JobTrace { span, phase_start, .. }) = self.open.remove(&job)
             && has_generated
         {
             record_phase(&span, "decode", phase_start, phase_start.elapsed().unwrap_or_default());

@@ -22,6 +22,10 @@ use self::child::WorkerLaunch;
 use self::supervisor::Supervisor;
 use crate::{flags, hub};
 
+/// These shape a group, so an encoder does not get them.
+const GROUP_VARIABLES: [&str; 5] =
+    ["BATON_TP", "BATON_PP", "BATON_EXPERT_PARALLEL", "BATON_DP_ATTENTION", "BATON_SPARE_EXPERTS"];
+
 #[derive(Args)]
 pub struct ServeArgs {
     /// A hub name such as HuggingFaceTB/SmolLM2-360M-Instruct, or a folder
@@ -36,6 +40,9 @@ pub struct ServeArgs {
     /// where a pair would share a GPU, and with --accept-handoffs
     #[arg(long, default_value_t = 0, value_name = "N", value_parser = value_parser!(u16).range(..=256))]
     both: u16,
+    /// Workers that encode images, video and audio for the others
+    #[arg(long, default_value_t = 0, value_name = "N", value_parser = value_parser!(u16).range(..=256))]
+    encoders: u16,
     #[command(flatten)]
     router: RouterArgs,
     #[command(flatten)]
@@ -68,7 +75,8 @@ pub async fn run(
     ready: Option<oneshot::Sender<String>>,
     stop: CancellationToken,
 ) -> Result<()> {
-    let ServeArgs { model, prefill, decode, both, router, shared: SharedArgs { engine, mut security, .. } } = args;
+    let ServeArgs { model, prefill, decode, both, encoders, router, shared: SharedArgs { engine, mut security, .. } } =
+        args;
     let has_workers = [prefill, decode, both].iter().any(|&count| count > 0);
     ensure!(has_workers, "--prefill, --decode and --both are all 0, so there would be no worker");
     let accepts_handoffs = router.handoffs.accept_handoffs;
@@ -91,7 +99,11 @@ pub async fn run(
         );
         counts = vec![("both", 1)];
     }
-    let roles: Vec<&str> = counts.into_iter().flat_map(|(role, count)| vec![role; count.into()]).collect();
+    let mut roles: Vec<&str> = counts.into_iter().flat_map(|(role, count)| vec![role; count.into()]).collect();
+    let (serving, ranks) = (roles.len(), engine.tp * engine.pp);
+    roles.extend(vec!["encoder"; encoders.into()]);
+    // A worker has a device for each rank and an encoder has one, so several encoders fit in one worker's place.
+    let places = serving + usize::from(encoders).div_ceil(ranks);
 
     let files = TextFiles::read(&folders.model)?;
     if router.front.requests.chat_template.is_none() && !router.front.tokens_only {
@@ -109,17 +121,24 @@ pub async fn run(
         reachable.extend(router.handoffs.advertise.clone().map(|host| ("BATON_ADVERTISE", host)));
     }
     let launch_for = |index: usize| {
+        let (count, place) = match index.checked_sub(serving) {
+            Some(encoder) => (places * ranks, serving * ranks + encoder),
+            None => (places, index),
+        };
         let ours = [
             ("BATON_MODEL", model.clone()),
             ("BATON_CLUSTER_SECRET", secret.clone()),
-            ("BATON_COLOCATED", (engine.colocated * roles.len()).to_string()),
-            ("BATON_COLOCATED_INDEX", (engine.colocated_index * roles.len() + index).to_string()),
+            ("BATON_COLOCATED", (engine.colocated * count).to_string()),
+            ("BATON_COLOCATED_INDEX", (engine.colocated_index * count + place).to_string()),
         ];
-        launch(baton, given, ours.iter().chain(&reachable).map(|(name, value)| (name.into(), value.into())))
+        let ours = ours.iter().chain(&reachable).map(|(name, value)| (name.into(), value.into()));
+        let mut launch = launch(baton, given, ours)?;
+        launch.variables.retain(|(name, _)| index < serving || GROUP_VARIABLES.iter().all(|&other| name != other));
+        anyhow::Ok(launch)
     };
     let launches = (0..roles.len()).map(launch_for).collect::<Result<Vec<_>>>()?;
 
-    let workers = StaticWorkers::new(roles.len());
+    let workers = StaticWorkers::new(serving);
     let stop_workers = CancellationToken::new();
     let scheme = if router.front.tls_cert.is_some() { "https" } else { "http" };
     let (listening, address) = oneshot::channel();

@@ -3,8 +3,12 @@
 //! Files are decoded and scaled on background threads. The vision encoder shares the decoder's device and ranks, so it
 //! runs on the engine thread, in slices between steps. Only the tiles that a job's next chunk may reach are made: a
 //! cached or imported prefix needs none.
+//!
+//! A job whose router has named encoders asks those first. On an encoder, each such call is a job here like any other.
 
 mod job;
+mod key;
+mod remote;
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
@@ -13,19 +17,22 @@ use std::time::{Duration, Instant};
 
 use baton_engine::{Engine, TileEmbeddings};
 use baton_media::{Processor, Tile};
-use baton_protocol::{Media, Outcome, Step, TenantId, TileSlice};
+use baton_protocol::{Media, Outcome, Peer, Step, TenantId, TileSlice};
 use baton_sched::{JobSpec, WorkerCore, WorkerJobId};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-pub use job::ImageKey;
+pub use key::ImageKey;
 
 use crate::background::{BackgroundThreads, guarded};
+use crate::encoders::{EncodeCall, EncoderClient, EncoderDesk, FetchedTiles};
 use crate::lru::LruCache;
 use crate::metrics::WorkerMetrics;
-use job::{JobImages, TileKey};
+use job::JobImages;
+use key::{BatchKey, TileKey};
+use remote::OpenCall;
 
-/// The bound on cached pixels, and the same again on cached embeddings.
-const CACHE_BYTES: usize = 64 << 20;
+/// The bound on cached pixels, and the same again on cached embeddings unless the worker is an encoder.
+pub const CACHE_BYTES: usize = 64 << 20;
 /// The largest image takes most of a gigabyte while it is decoded and scaled.
 const DECODING_THREADS: usize = 2;
 /// How many jobs may hold one image's pixels and one chunk's embeddings, and how many of them a tenant or a request may have.
@@ -33,8 +40,17 @@ const PERMITS: usize = 16;
 const PERMITS_PER_TENANT: usize = 12;
 const PERMITS_PER_REQUEST: usize = 4;
 
-/// A background thread calls this with an image's tiles, or with what is wrong with its file.
-type OnDecoded = Arc<dyn Fn(ImageKey, Result<Arc<[Tile]>, String>) + Send + Sync>;
+/// What other threads have for the [`ImageEncoder`].
+pub enum MediaNews {
+    /// An error says what is wrong with the image's file.
+    Decoded(ImageKey, Result<Arc<[Tile]>, String>),
+    /// A job's call to an encoder has ended.
+    Fetched { job: WorkerJobId, batch: BatchKey, encoder: Peer, numbers: Vec<usize>, tiles: FetchedTiles },
+    /// Another worker calls this encoder.
+    Called(EncodeCall),
+}
+
+type OnNews = Arc<dyn Fn(MediaNews) + Send + Sync>;
 
 /// The encoder has one tile under way in each of its [lanes](Processor::lanes).
 #[derive(Default)]
@@ -61,7 +77,9 @@ pub struct ImageEncoder {
     /// How far it has overrun its turns.
     debt: Duration,
     threads: BackgroundThreads,
-    on_decoded: OnDecoded,
+    client: EncoderClient,
+    desk: EncoderDesk,
+    on_news: OnNews,
     metrics: WorkerMetrics,
 }
 
@@ -69,7 +87,9 @@ impl ImageEncoder {
     pub fn new(
         processor: Processor,
         turn: Duration,
-        on_decoded: OnDecoded,
+        cache_bytes: usize,
+        client: EncoderClient,
+        on_news: OnNews,
         metrics: WorkerMetrics,
     ) -> std::io::Result<Self> {
         Ok(Self {
@@ -77,33 +97,62 @@ impl ImageEncoder {
             processor,
             jobs: BTreeMap::new(),
             pixels: LruCache::new(CACHE_BYTES),
-            embeddings: LruCache::new(CACHE_BYTES),
+            embeddings: LruCache::new(cache_bytes),
             decoding: BTreeMap::new(),
             turns: 0,
             threads: BackgroundThreads::start("images", DECODING_THREADS)?,
             turn,
             debt: Duration::ZERO,
-            on_decoded,
+            client,
+            desk: EncoderDesk::default(),
+            on_news,
             metrics,
         })
     }
 
     /// Call it before the job's first step.
-    pub fn add(&mut self, id: WorkerJobId, spec: &JobSpec, core: &mut WorkerCore) {
+    pub fn add(&mut self, id: WorkerJobId, spec: &Arc<JobSpec>, core: &mut WorkerCore) {
         if !spec.media.is_empty() {
-            let job = JobImages::new(id, spec, &self.processor);
+            let mut job = JobImages::new(id, spec, &self.processor);
+            if self.desk.tiles(id).is_some_and(|tiles| !job.answer_call(tiles)) {
+                return core.end(id, Outcome::Invalid("the call names a tile that its media lack".into()));
+            }
             core.set_unready(id, job.unready());
             self.jobs.insert(id, job);
         }
     }
 
-    pub fn remove(&mut self, id: WorkerJobId) {
+    pub fn remove(&mut self, id: WorkerJobId, outcome: Outcome) {
         self.jobs.remove(&id);
+        self.desk.answer(id, Err(outcome));
+    }
+
+    pub fn take_news(&mut self, news: MediaNews, core: &mut WorkerCore) {
+        match news {
+            MediaNews::Decoded(image, tiles) => self.decoded(image, tiles, core),
+            MediaNews::Called(call) => self.desk.take(call, core),
+            MediaNews::Fetched { job, batch, encoder, numbers, tiles } => {
+                let Some(job) = self.jobs.get_mut(&job) else { return };
+                if !job.remote.close(batch, &encoder, &numbers) {
+                    return;
+                }
+                self.metrics.encoder_call(if tiles.is_ok() { "done" } else { "failed" });
+                let tiles = tiles.inspect_err(|cause| {
+                    tracing::warn!(request_id = job.request_id(), encoder = encoder.id, cause, "an encoder failed");
+                    job.remote.give_up_on(&encoder);
+                });
+                for (number, embeddings) in numbers.into_iter().zip(tiles.unwrap_or_default()) {
+                    self.embeddings.insert((batch.0, number), embeddings.clone(), embeddings.bytes());
+                    job.keep((batch.0, number), embeddings);
+                }
+            }
+        }
     }
 
     pub fn forget(&mut self) {
         self.pixels.clear();
         self.embeddings.clear();
+        self.metrics.embeddings_cached(0);
         self.lanes.iter_mut().for_each(|lane| lane.encoding = None);
     }
 
@@ -141,13 +190,13 @@ impl ImageEncoder {
     /// Follows the jobs to where the core has them, and returns whether that changed what it may run.
     fn follow(&mut self, core: &mut WorkerCore, chunk_tokens: usize) -> bool {
         for (&id, job) in &mut self.jobs {
-            let left = core.unscheduled(id).unwrap_or_default();
-            job.move_window(left.start..left.end.min(left.start + chunk_tokens));
+            job.move_window(core.unscheduled(id).unwrap_or_default(), chunk_tokens);
         }
         self.give_permits();
         let mut has_changed = false;
         for (&id, job) in &mut self.jobs {
-            while let Some((tile, cached)) = job.wanted().and_then(|tile| Some((tile, self.embeddings.get(&tile)?))) {
+            for (tile, cached) in job.missing().into_iter().filter_map(|it| Some((it, self.embeddings.get(&it)?))) {
+                self.metrics.embeddings_found();
                 job.keep(tile, cached);
             }
             if std::mem::take(&mut job.has_changed) {
@@ -155,8 +204,22 @@ impl ImageEncoder {
                 has_changed = true;
             }
         }
+        self.metrics.embeddings_cached(self.embeddings.size());
+        self.ask_encoders(&core.weights().digest);
         self.find_pixels();
-        has_changed
+        self.desk.settle(|id| self.jobs.get(&id)?.all_tiles(), core) || has_changed
+    }
+
+    fn ask_encoders(&mut self, digest: &str) {
+        for (&id, job) in &mut self.jobs {
+            while let Some((batch, order)) = job.next_order(&self.processor) {
+                let (encoder, numbers, on_news) = (order.encoder.clone(), order.tiles.clone(), self.on_news.clone());
+                let asked = (encoder.clone(), numbers.clone());
+                let on_end = move |tiles| on_news(MediaNews::Fetched { job: id, batch, encoder, numbers, tiles });
+                let _task = self.client.ask(order, digest, on_end);
+                job.remote.open(batch, OpenCall { encoder: asked.0, tiles: asked.1, _task });
+            }
+        }
     }
 
     fn give_permits(&mut self) {
@@ -183,12 +246,11 @@ impl ImageEncoder {
             if job.pixels.is_some() {
                 continue;
             }
-            let Some((_, file)) = job.files.iter().find(|(key, _)| *key == image) else { continue };
+            let Some(file) = job.file(image) else { continue };
             self.decoding.entry(image).or_insert_with(|| {
                 under_way.remove(&image).unwrap_or_else(|| {
                     let stop = CancellationToken::new();
-                    let task =
-                        decode(self.processor.clone(), image, file.clone(), stop.clone(), self.on_decoded.clone());
+                    let task = decode(self.processor.clone(), image, file.clone(), stop.clone(), self.on_news.clone());
                     self.threads.run(job.request, task);
                     stop.drop_guard()
                 })
@@ -197,7 +259,7 @@ impl ImageEncoder {
     }
 
     /// A file that cannot be decoded ends the jobs that wait for it.
-    pub fn decoded(&mut self, image: ImageKey, tiles: Result<Arc<[Tile]>, String>, core: &mut WorkerCore) {
+    fn decoded(&mut self, image: ImageKey, tiles: Result<Arc<[Tile]>, String>, core: &mut WorkerCore) {
         self.decoding.remove(&image);
         if let Ok(tiles) = &tiles {
             self.metrics.prepared("image");
@@ -274,7 +336,7 @@ fn decode(
     image: ImageKey,
     file: Media,
     stop: CancellationToken,
-    on_decoded: OnDecoded,
+    on_news: OnNews,
 ) -> impl FnMut() -> ControlFlow<()> + Send {
     move || {
         let is_wanted = || !stop.is_cancelled();
@@ -282,7 +344,7 @@ fn decode(
             let tiles = guarded(|| processor.tiles(file.kind, &file.data, file.grid, is_wanted));
             // Work that was stopped fails, and that error must not reach a later job that wants the same image.
             if is_wanted() {
-                on_decoded(image, tiles.map(Arc::from));
+                on_news(MediaNews::Decoded(image, tiles.map(Arc::from)));
             }
         }
         ControlFlow::Break(())
