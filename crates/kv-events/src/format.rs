@@ -5,7 +5,8 @@
 
 use std::fmt;
 
-use serde::de::{self, IgnoredAny, Visitor};
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
+use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
 /// What one step changed in an engine's cache.
@@ -28,15 +29,55 @@ impl EventBatch {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(tag = "type")]
 pub enum BlockEvent {
     BlockStored(StoredBlocks),
     BlockRemoved(RemovedBlocks),
     AllBlocksCleared,
     /// A kind that only a later engine knows.
-    #[serde(other)]
     Unknown,
+}
+
+/// A derived reader would first copy each token id into a value of its own, in case the tag came last. Both engines
+/// write it first.
+impl<'de> Deserialize<'de> for BlockEvent {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(EventVisitor)
+    }
+}
+
+struct EventVisitor;
+
+impl EventVisitor {
+    fn read<'de, D: Deserializer<'de>>(tag: &str, fields: D) -> Result<BlockEvent, D::Error> {
+        match tag {
+            "BlockStored" => StoredBlocks::deserialize(fields).map(BlockEvent::BlockStored),
+            "BlockRemoved" => RemovedBlocks::deserialize(fields).map(BlockEvent::BlockRemoved),
+            "AllBlocksCleared" => skip(fields).map(|()| BlockEvent::AllBlocksCleared),
+            _ => skip(fields).map(|()| BlockEvent::Unknown),
+        }
+    }
+}
+
+impl<'de> Visitor<'de> for EventVisitor {
+    type Value = BlockEvent;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("an event that starts with its type")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<BlockEvent, A::Error> {
+        match fields.next_key::<&str>()? {
+            Some("type") => Self::read(fields.next_value()?, MapAccessDeserializer::new(fields)),
+            _ => Err(de::Error::custom("an event does not start with its type")),
+        }
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut fields: A) -> Result<BlockEvent, A::Error> {
+        let tag = fields.next_element()?.ok_or_else(|| de::Error::invalid_length(0, &self))?;
+        Self::read(tag, SeqAccessDeserializer::new(fields))
+    }
 }
 
 /// A run of full blocks, each the child of the one before.
