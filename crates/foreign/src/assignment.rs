@@ -352,9 +352,10 @@ impl ForeignAssignment {
     }
 }
 
-/// Whether this answer to a question about its load shows that an engine serves no more.
+/// Whether this answer to a question about its load shows that an engine serves no more. Any other error may pass, so
+/// it only counts as silence.
 pub fn is_fatal(fault: &EngineFault) -> bool {
-    !matches!(fault, EngineFault::Broken(_))
+    matches!(fault, EngineFault::Gone(_) | EngineFault::Refused { status: 503, .. })
 }
 
 async fn aside<T: Send + 'static>(is_large: bool, work: impl FnOnce() -> T + Send + 'static) -> T {

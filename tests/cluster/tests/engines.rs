@@ -216,6 +216,47 @@ async fn streams_survive_sglang() {
 }
 
 #[tokio::test]
+async fn a_stream_outlasts_a_failed_poll_and_resumes_with_its_frequency_penalty() {
+    let (doomed, heir, model) = (StandIn::with("--kind sglang").await, StandIn::with("--kind sglang").await, model());
+    let router = router(&model, &[("both", &doomed), ("both", &heir)], &[]).await;
+    let (id, tokens) = (view(&router, &doomed).await["id"].as_str().unwrap().to_owned(), prompt(3, 100));
+    let ask = Ask::new(tokens.clone()).tokens(40).output(|output| output.logprobs = None);
+    doomed.change(|faults| faults.hold_at = Some(130));
+    let mut stream = router.open(&ask.sampling(|sampling| sampling.frequency_penalty = Some(0.5)).pinned(&id)).await;
+    stream.read(30).await;
+
+    doomed.change(|faults| faults.failing_reads = 2);
+    until("two polls to fail", async || doomed.faults().failing_reads == 0).await;
+    assert_eq!((doomed.totals().running, heir.totals().requests), (1, 0));
+
+    drop(doomed);
+    stream.finish().await;
+    let sent = heir.totals().last_request["sampling_params"].clone();
+    let before = answer(&tokens, 30);
+    let penalty = |id: &u32| -0.5 * before.iter().filter(|other| *other == id).count() as f64;
+    let biases = Value::from_iter(before.iter().map(|id| (id.to_string(), penalty(id))));
+    assert_eq!((&sent["frequency_penalty"], &sent["logit_bias"]), (&json!(0.5), &biases));
+}
+
+#[tokio::test]
+async fn short_prompts_are_split_once_the_engines_are_known_to_be_slow() {
+    let flags = "--kind vllm --prefill-token-us 5000";
+    let (prefill, decode, model) = (StandIn::with(flags).await, StandIn::with(flags).await, model());
+    let router = router(&model, &[("prefill", &prefill), ("decode", &decode)], &[]).await;
+    let mut whole = 0;
+    loop {
+        router.generate(&Ask::new(prompt(whole, 40)).tokens(2)).await;
+        if prefill.totals().requests > 0 {
+            break;
+        }
+        whole += 1;
+        assert!(whole < 30, "the router has learnt nothing");
+    }
+    assert!(whole > 0, "it was split by the first estimate");
+    assert_eq!(decode.totals().imported_tokens, 40);
+}
+
+#[tokio::test]
 async fn prompts_go_where_events_or_history_say_that_they_are_cached() {
     let vllm = StandIn::with("--kind vllm --page-tokens 32 --kv-tokens 8192").await;
     let sglang = StandIn::with("--kind sglang --page-tokens 1").await;

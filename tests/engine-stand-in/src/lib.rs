@@ -107,6 +107,10 @@ impl StandIn {
         self.server.totals.lock().clone()
     }
 
+    pub fn faults(&self) -> Faults {
+        self.server.faults.borrow().clone()
+    }
+
     pub fn change(&self, change: impl FnOnce(&mut Faults)) {
         self.server.faults.send_modify(change);
     }
@@ -151,6 +155,9 @@ async fn guard(State(server): State<Arc<Server>>, request: Request, next: Next) 
         && given != server.args.api_key.as_deref()
     {
         return (StatusCode::UNAUTHORIZED, Json(json!({"error": "Unauthorized"}))).into_response();
+    }
+    if request.method().is_safe() && server.fails(|faults| &mut faults.failing_reads) {
+        return StatusCode::INTERNAL_SERVER_ERROR.into_response();
     }
     next.run(request).await
 }

@@ -53,6 +53,8 @@ pub struct Faults {
     /// So many of the next exports, or imports, fail.
     pub failing_exports: u32,
     pub failing_imports: u32,
+    /// So many of the next calls that read something get a 500.
+    pub failing_reads: u32,
     /// No export gets as far as its KV.
     pub holds_exports: bool,
     /// So many of the next exports are not held.
