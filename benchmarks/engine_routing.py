@@ -3,6 +3,7 @@
 
 `baton bench` replays the trace as text. Each router gets fresh engines, whose caches together hold a quarter of the
 trace's distinct tokens. The engines count the hits, and only the router's own processes count for processor time.
+With --haproxy, a relay that copies bytes and reads none shows what the sockets alone cost.
 The exit status is 1 if Baton misses a target.
 """
 
@@ -26,6 +27,7 @@ TRACE_BLOCK_TOKENS = 512
 STEP_MS = 20
 PREFILL_TOKEN_US = 50
 MOST_TIME = 0.6
+RELAY = "TCP relay"
 
 
 @dataclass
@@ -42,6 +44,7 @@ def read_arguments() -> argparse.Namespace:
     add("trace", type=Path, help="a trace in Mooncake's format, with one request on each line")
     add("--baton", type=Path, default=Path("target/release/baton"), help="baton-drill must be in the same folder")
     add("--sglang-python", type=Path, required=True, help="a Python that has sglang-router")
+    add("--haproxy", type=Path, help="also measure this haproxy, as a TCP relay")
     add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     add("--requests", type=int, default=2000, help="replay only the first so many")
     add("--speedup", type=float, default=10, help="for the trace and the engines alike")
@@ -83,12 +86,30 @@ def wait_for_engines(name: str, router: Server) -> None:
         time.sleep(0.05)
 
 
+@contextlib.contextmanager
+def relay(haproxy: Path, engines: list[Server]) -> Iterator[Server]:
+    port = free_port()
+    lines = ["global", "maxconn 400", "listen relay", "mode tcp", f"bind 127.0.0.1:{port}", "balance leastconn"]
+    lines += [f"timeout {side} 60s" for side in ("connect", "client", "server")]
+    lines += [f"server engine{it.port} 127.0.0.1:{it.port}" for it in engines]
+    with tempfile.TemporaryDirectory() as scratch:
+        config = Path(scratch, "haproxy.cfg")
+        config.write_text("\n".join(lines) + "\n")
+        with spawn([haproxy, "-db", "-f", config]) as process:
+            server = Server(process, port)
+            server.wait("/health")
+            yield server
+
+
 def measure(args: argparse.Namespace, name: str, folder: Path, kv_tokens: int, requests: int) -> Result:
     with contextlib.ExitStack() as stack:
         engines = [stack.enter_context(engine(args, folder, kv_tokens, name == "Baton")) for _ in range(ENGINES)]
-        command = router_command(args, name, folder, [it.url for it in engines])
-        router = stack.enter_context(listening(command, "/health", {"HF_HUB_OFFLINE": "1"}))
-        wait_for_engines(name, router)
+        if name == RELAY:
+            router = stack.enter_context(relay(args.haproxy, engines))
+        else:
+            command = router_command(args, name, folder, [it.url for it in engines])
+            router = stack.enter_context(listening(command, "/health", {"HF_HUB_OFFLINE": "1"}))
+            wait_for_engines(name, router)
         bench = [args.baton, "bench", router.url, "--model", MODEL_NAME, "--trace", args.trace, "--reuse-prompts"]
         bench += ["--requests", requests, "--speedup", args.speedup, "--block-tokens", args.block_tokens]
         before = router.cpu_seconds()
@@ -121,14 +142,15 @@ def main() -> int:
     # An engine must hold the longest request, however short the trace is.
     longest = max(record["input_length"] + record["output_length"] for record in records)
     kv_tokens = max(distinct // 4 // ENGINES, 2 * longest * args.block_tokens // TRACE_BLOCK_TOKENS)
-    results = {name: measure(args, name, folder, kv_tokens, len(records)) for name in ("Baton", "sglang-router")}
+    names = ["Baton", "sglang-router"] + ([RELAY] if args.haproxy else [])
+    results = {name: measure(args, name, folder, kv_tokens, len(records)) for name in names}
 
     print(
         "\n| Router | Prompt tokens cached | Processor time a token | Busiest engine over the mean |\n|---|---|---|---|"
     )
     for name, result in results.items():
         print(f"| {name} | {result.hit_rate:.2%} | {result.cpu_us_a_token:.1f} µs | {result.imbalance:.2f} |")
-    ours, theirs = results.values()
+    ours, theirs = results["Baton"], results["sglang-router"]
     hits, cost = ours.hit_rate / theirs.hit_rate, ours.cpu_us_a_token / theirs.cpu_us_a_token
     print(f"\nHits: {hits:.3f} times sglang-router's; the target is at least 1")
     print(f"Processor time: {cost:.2f} times sglang-router's; the target is at most {MOST_TIME}")
