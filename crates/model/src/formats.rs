@@ -15,6 +15,7 @@ const SUFFIXES: &[&str] = &[
     "bias",
     "qweight",
     "qzeros",
+    "scale",
     "scales",
     "g_idx",
     "blocks",
@@ -125,6 +126,10 @@ impl<'a> StoredProjection<'a> {
         let codes = self.tensor(if self.peek("weight_packed").is_some() { "weight_packed" } else { "weight" })?;
         match codes.dtype() {
             Dtype::F8_E4M3 => self.bytes(ByteCode::E4m3, codes.shaped(&[outputs, inputs])?, formats),
+            // DeepSeek-V4 stores pairs of FP4 codes as signed bytes.
+            Dtype::I8 if self.peek("scale").is_some() => {
+                self.fp4(codes.shaped(&[outputs, inputs.div_ceil(2)])?, "scale")
+            }
             Dtype::I8 => self.bytes(ByteCode::Signed, codes.shaped(&[outputs, inputs])?, formats),
             Dtype::I32 if inputs > 4 && codes.shape() == [outputs, inputs.div_ceil(4)] => {
                 self.bytes(ByteCode::Offset, codes, formats)
@@ -136,9 +141,9 @@ impl<'a> StoredProjection<'a> {
     }
 
     fn bytes(&mut self, kind: ByteCode, codes: Tensor<'a>, formats: ScaledFormats) -> Result<Weights<'a>> {
-        // Under either name, the codes are multiplied by the scales.
-        let scales =
-            self.tensor(if self.peek("weight_scale").is_some() { "weight_scale" } else { "weight_scale_inv" })?;
+        // Under each name, the codes are multiplied by the scales.
+        let suffix = ["weight_scale", "scale"].into_iter().find(|suffix| self.peek(suffix).is_some());
+        let scales = self.tensor(suffix.unwrap_or("weight_scale_inv"))?;
         let [block_outputs, block_inputs] = self.block_of(scales, formats.block)?;
         Ok(Weights::Bytes(ByteWeights {
             kind,

@@ -243,7 +243,15 @@ impl LoadedModel {
     pub fn encode(&mut self, backend: &mut dyn Backend, slice: &TileSlice) -> Result<Option<TileRows>> {
         let Self { encoder: Some(encoder), links, scratch, low_rank, progress, .. } = self else { return Ok(None) };
         encoder.encode(
-            &mut ForwardPass { backend, links, scratch, progress, low_rank: *low_rank, adapted: Vec::new() },
+            &mut ForwardPass {
+                backend,
+                links,
+                scratch,
+                progress,
+                low_rank: *low_rank,
+                adapted: Vec::new(),
+                tokens: Vec::new(),
+            },
             slice,
         )
     }
@@ -252,7 +260,15 @@ impl LoadedModel {
     pub fn run(&mut self, backend: &mut dyn Backend, step: &Step) -> Result<OutputOrder> {
         let tokens = self.row_tokens(step);
         let Self { links, adapters, scratch, low_rank, progress, .. } = self;
-        let mut pass = ForwardPass { backend, links, scratch, progress, low_rank: *low_rank, adapted: Vec::new() };
+        let mut pass = ForwardPass {
+            backend,
+            links,
+            scratch,
+            progress,
+            low_rank: *low_rank,
+            adapted: Vec::new(),
+            tokens: Vec::new(),
+        };
         let whole_images = |chunk| match &self.stack {
             LayerStack::Decoder(stack) if self.sees_images_whole => stack.images.rows(chunk, 0),
             _ => Vec::new(),
@@ -292,7 +308,15 @@ impl LoadedModel {
     /// Adds drafts to a step's outputs, if this shard has a drafter. No other step may have been submitted since.
     pub fn draft(&mut self, backend: &mut dyn Backend, step: &Step, outputs: &mut [Vec<RowOutput>]) -> Result<()> {
         let Self { drafter: Some(drafter), links, scratch, low_rank, progress, .. } = self else { return Ok(()) };
-        let mut pass = ForwardPass { backend, links, scratch, progress, low_rank: *low_rank, adapted: Vec::new() };
+        let mut pass = ForwardPass {
+            backend,
+            links,
+            scratch,
+            progress,
+            low_rank: *low_rank,
+            adapted: Vec::new(),
+            tokens: Vec::new(),
+        };
         drafter.draft(&mut pass, step, outputs)
     }
 }
@@ -360,6 +384,7 @@ impl DecoderStack {
         let row_adapters = step.chunks.iter().flat_map(|chunk| chunk.tokens.iter().map(|_| chunk.adapter));
         let row_adapters: Vec<_> = row_adapters.collect();
         pass.adapted = adapted_runs(&row_adapters, adapters);
+        pass.tokens = tokens.to_vec();
 
         let expert_log = self.expert_log.as_ref().filter(|_| wanted.has_experts);
         let mut residual = pass.view(self.residual, tokens.len());
@@ -403,6 +428,7 @@ impl DecoderStack {
                 layer.narrow(pass, residual)?;
                 let kept: Vec<_> = rows.iter().map(|row| row_adapters[*row as usize]).collect();
                 pass.adapted = adapted_runs(&kept, adapters);
+                pass.tokens = rows.iter().map(|row| tokens[*row as usize]).collect();
             }
             let mixed = layer.mix(pass, stored, only)?;
             normed = layer.finish(pass, mixed, residual, self.layers.get(index + 1))?;

@@ -141,6 +141,10 @@ impl<'a> WeightLoader<'a> {
         Ok(self.tensor(name)?.shaped(shape)?.floats()?.to_vec())
     }
 
+    pub fn integers(&mut self, name: &str, shape: &[usize]) -> Result<Vec<i64>> {
+        self.tensor(name)?.shaped(shape)?.integers()
+    }
+
     pub fn constant(&mut self, values: &[f32]) -> Result<View> {
         self.backend.constant(values)
     }

@@ -5,7 +5,9 @@ use std::ops::Range;
 use baton_kv::{CacheKind, KvType, PageLayout};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{AttentionConfig, CachePlan, DecoderConfig, LayerPlace, balance_states, cell_layout, layer_caches};
+use crate::config::{
+    AttentionConfig, CachePlan, DecoderConfig, LayerPlace, balance_states, cell_layout, layer_caches, plan_entries,
+};
 use crate::{Error, Result, ensure};
 
 /// One member of a group of `stages` pipeline stages with `ranks` tensor-parallel ranks each.
@@ -46,7 +48,7 @@ fn owner(count: usize, item: usize, parts: usize) -> usize {
 
 /// Shares `count` items out among ranks. If those are more, each item gets a team of them. Returns a rank's items, its
 /// index in its team, and the team's size.
-fn share_or_team(count: usize, rank: usize, ranks: usize) -> (Range<usize>, usize, usize) {
+pub(crate) fn share_or_team(count: usize, rank: usize, ranks: usize) -> (Range<usize>, usize, usize) {
     if ranks <= count {
         return (share(count, rank, ranks), 0, 1);
     }
@@ -104,16 +106,10 @@ impl Slice {
         ensure!(stages <= layers, Unsupported, "--pp {stages} is more than the model's {layers} layers");
         check_ranks(model, ranks)?;
 
-        let (cells, cell) = (model.cells(), cell_layout(model, kv_type));
+        let cells = model.cells();
         let heads = HeadSlice::new(model.first_attention(), cells, rank, ranks).heads;
         let (kv_heads, ..) = share_or_team(cells, rank, ranks);
-        let caches = layer_caches(model, kv_type)?;
-        let mut cache = CachePlan::new(&caches, cell.head_bytes())
-            .ok_or_else(|| Error::Unsupported("the model has no attention layer".into()))?;
-        // LFM2's states are small, and its stored pages have them where they are.
-        if model.has_linear_attention() {
-            balance_states(&mut cache, &caches, cell.head_bytes());
-        }
+        let (cell, cache) = plan_entries(model, kv_type).map_or_else(|| plan_cache(model, kv_type), Ok)?;
         let cuts = cuts(model, &cache);
         let parts = cuts.len() - 1;
         ensure!(stages <= parts, Unsupported, "--pp {stages} is more than the model's {parts} periods of layers");
@@ -153,9 +149,25 @@ impl Slice {
 
     /// Returns the number by which the back end knows one of the shard's attention layers.
     pub(crate) fn attention_layer(&self, layer: usize) -> usize {
-        let LayerPlace { group, slot, .. } = self.place(layer);
-        group * self.slots.len() + slot
+        self.layer_in(self.place(layer).group, layer)
     }
+
+    /// Returns the number by which it knows that layer's slot in any group.
+    pub(crate) fn layer_in(&self, group: usize, layer: usize) -> usize {
+        group * self.slots.len() + self.place(layer).slot
+    }
+}
+
+/// Returns the layout of a page with one cell, and the layers' places.
+fn plan_cache(model: &DecoderConfig, kv_type: KvType) -> Result<(PageLayout, CachePlan)> {
+    let (cell, caches) = (cell_layout(model, kv_type), layer_caches(model, kv_type)?);
+    let mut cache = CachePlan::new(&caches, cell.head_bytes())
+        .ok_or_else(|| Error::Unsupported("the model has no attention layer".into()))?;
+    // LFM2's states are small, and its stored pages have them where they are.
+    if model.has_linear_attention() {
+        balance_states(&mut cache, &caches, cell.head_bytes());
+    }
+    Ok((cell, cache))
 }
 
 fn check_ranks(model: &DecoderConfig, ranks: usize) -> Result<()> {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use baton_kernels::{StatePlace, View};
 
 use super::attention::AttentionBlock;
+use super::compressed::CompressedAttention;
 use super::convolution::ShortConvolution;
 use super::linear_attention::LinearAttention;
 use super::rotary::RowPositions;
@@ -16,6 +17,7 @@ use crate::{Result, Shard, Slice};
 
 enum MixerBlock {
     Attention(Box<AttentionBlock>),
+    Compressed(Box<CompressedAttention>),
     Convolution(Box<ShortConvolution>),
     Linear(Box<LinearAttention>),
 }
@@ -50,9 +52,14 @@ impl Mixer {
         let (block, width, output_name, has_bias) = match *config {
             MixerConfig::Attention(ref config) => {
                 let (name, width) = (format!("{name}.{}", config.names.block), config.outputs());
-                let block = MixerBlock::Attention(
-                    AttentionBlock::load(loader, &name, config, model.norm, slice, index)?.into(),
-                );
+                let block = match config.compressed {
+                    Some(shape) => MixerBlock::Compressed(
+                        CompressedAttention::load(loader, &name, (config, shape), model.norm, slice, index)?.into(),
+                    ),
+                    None => MixerBlock::Attention(
+                        AttentionBlock::load(loader, &name, config, model.norm, slice, index)?.into(),
+                    ),
+                };
                 (block, width, format!("{name}.{}", config.names.output), config.output_bias)
             }
             MixerConfig::Recurrence(Recurrence::Convolution { taps, bias }) => {
@@ -68,7 +75,11 @@ impl Mixer {
             }
         };
         Ok(Self {
-            columns: if let MixerBlock::Attention(block) = &block { block.columns.clone() } else { shares(width) },
+            columns: match &block {
+                MixerBlock::Attention(block) => block.columns.clone(),
+                MixerBlock::Compressed(block) => block.columns.clone(),
+                _ => shares(width),
+            },
             block,
             output: loader.shared_linear(output_name, width, model.hidden, has_bias)?,
             mixed: loader.buffer(ScratchSlot::Activated, width).bf16(),
@@ -77,10 +88,14 @@ impl Mixer {
     }
 
     /// Writes what later tokens need of the rows to their pages, and returns the input of [`mix`](Self::mix). For
-    /// attention that is the queries. A recurrence finds its state and its outputs in one pass, and returns the outputs.
+    /// attention that is the queries. The other blocks store and mix in one pass, and return their outputs.
     pub fn store(&self, pass: &mut ForwardPass, normed: View, positions: Option<RowPositions>) -> Result<View> {
         match &self.block {
             MixerBlock::Attention(attention) => attention.store(pass, normed, positions),
+            MixerBlock::Compressed(attention) => {
+                let mixed = pass.view(self.mixed, normed.rows);
+                attention.run(pass, normed, positions, mixed).map(|()| mixed)
+            }
             MixerBlock::Convolution(convolution) => {
                 let mixed = pass.view(self.mixed, normed.rows);
                 convolution.run(pass, normed, mixed).map(|()| mixed)
@@ -98,7 +113,7 @@ impl Mixer {
         let own = mixed.columns(self.columns[pass.links.shard.rank].clone());
         match &self.block {
             MixerBlock::Attention(attention) => attention.attend(pass, stored, own)?,
-            MixerBlock::Convolution(_) | MixerBlock::Linear(_) => {}
+            MixerBlock::Compressed(_) | MixerBlock::Convolution(_) | MixerBlock::Linear(_) => {}
         }
         if let Some(rows) = only {
             let narrowed = pass.view(self.narrowed, rows.len());

@@ -5,6 +5,7 @@
 
 mod attention;
 mod classifier;
+mod compressed;
 mod convolution;
 mod dense_and_moe;
 mod encoder;
@@ -25,6 +26,7 @@ mod pass;
 mod rotary;
 mod streams;
 mod text_encoder;
+mod token_experts;
 mod vocabulary;
 
 pub use classifier::ClassifierHead;

@@ -4,6 +4,7 @@ use baton_kernels::{Activation, Epilogue, MatrixId, Routing, Storage, View};
 
 use super::experts::RoutedExperts;
 use super::mlp::Mlp;
+use super::token_experts::ExpertTable;
 use super::{ForwardPass, WriteMode};
 use crate::Result;
 use crate::config::{ExpertLatent, MoeConfig, SharedExpert};
@@ -14,6 +15,7 @@ pub struct MoeBlock {
     router: MatrixId,
     router_bias: Option<View>,
     routing: Routing,
+    table: Option<ExpertTable>,
     latent: Option<LatentProjections>,
     experts: RoutedExperts,
     shared: Option<Mlp>,
@@ -84,6 +86,7 @@ impl MoeBlock {
             router,
             router_bias,
             routing: Routing { bias, expert_scales, ..config.routing },
+            table: ExpertTable::load(loader, &name, config)?,
             latent: config.latent.map(|latent| LatentProjections::load(loader, &name, hidden, latent)).transpose()?,
             experts,
             shared,
@@ -115,7 +118,8 @@ impl MoeBlock {
             Epilogue { bias: self.router_bias, ..Epilogue::STORE },
             logits,
         )?;
-        pass.backend.route(logits, &self.routing)?;
+        let fixed = self.table.as_ref().map(|table| table.look_up(pass)).transpose()?;
+        pass.backend.route(logits, &Routing { fixed, ..self.routing })?;
         match &self.latent {
             Some(latent) => latent.run_around(pass, &self.experts, input, mixed)?,
             None => self.experts.run(pass, input, mixed)?,

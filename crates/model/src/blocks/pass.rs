@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use baton_kernels::{Backend, Epilogue, Norm, View};
+use baton_kernels::{Backend, Epilogue, Norm, RowToken, View};
 
 use super::ShardLinks;
 use crate::Result;
@@ -29,6 +29,8 @@ pub struct ForwardPass<'a> {
     pub low_rank: ScratchBuffer,
     /// This lists the runs of rows that have an adapter.
     pub adapted: Vec<(Range<usize>, &'a LoraWeights)>,
+    /// A decoder's layers find their rows' tokens here.
+    pub tokens: Vec<RowToken>,
 }
 
 impl ForwardPass<'_> {

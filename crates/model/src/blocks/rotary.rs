@@ -61,12 +61,39 @@ pub struct RowPositions {
     pub rotary: Rotary,
     /// This column has a factor for each row's queries.
     pub query_scales: Option<View>,
+    /// Under compressed attention, this undoes `rotary`.
+    pub backward: Option<Rotary>,
+    /// This is for the first position of the entry that ends with each row.
+    pub entry_start: Option<Rotary>,
+}
+
+/// Rows that compressed attention needs of a table, besides those of its tokens' own positions.
+#[derive(Clone, Copy, PartialEq)]
+enum OtherRows {
+    Backward,
+    EntryStart { ratio: usize },
+}
+
+impl OtherRows {
+    fn of(self, table: &RotaryTable, positions: &[TokenPosition]) -> Vec<f32> {
+        if let Self::EntryStart { ratio } = self {
+            return table
+                .rows(&Vec::from_iter(positions.iter().map(|at| TokenPosition::new(at.index / ratio * ratio, &[]))));
+        }
+        let (mut rows, dims) = (table.rows(positions), table.rope.dims());
+        rows.chunks_mut(dims).flat_map(|row| &mut row[dims / 2..]).for_each(|sine| *sine = -*sine);
+        rows
+    }
 }
 
 /// The encodings of some layers. Layers that encode alike share a table.
 pub struct RotaryTables {
     tables: Vec<RotaryTable>,
     of_layers: Vec<Option<usize>>,
+    /// Each comes with its table.
+    others: Vec<(usize, OtherRows)>,
+    /// Each layer has its `backward` and its `entry_start` among those.
+    others_of_layers: Vec<[Option<usize>; 2]>,
     buffer: ScratchBuffer,
 }
 
@@ -80,9 +107,23 @@ impl RotaryTables {
             }
             tables.iter().position(|table| table.rope == *rope)
         };
-        let of_layers = layers.iter().map(of_layer).collect();
+        let of_layers: Vec<Option<usize>> = layers.iter().map(of_layer).collect();
+        let mut others = Vec::new();
+        let others_of_layer = |(layer, table): (&LayerConfig, &Option<usize>)| {
+            let shape = layer.attention().and_then(|attention| attention.compressed);
+            let entry_start = shape.and_then(|shape| shape.ratio).map(|ratio| OtherRows::EntryStart { ratio });
+            [shape.map(|_| OtherRows::Backward), entry_start].map(|rows| {
+                let wanted = table.zip(rows)?;
+                if !others.contains(&wanted) {
+                    others.push(wanted);
+                }
+                others.iter().position(|other| *other == wanted)
+            })
+        };
+        let others_of_layers = layers.iter().zip(&of_layers).map(others_of_layer).collect();
         let columns = tables.iter().map(|table| table.rope.dims() + usize::from(table.rope.query_growth.is_some()));
-        Self { buffer: loader.buffer(ScratchSlot::Rotary, columns.sum()), tables, of_layers }
+        let columns = columns.chain(others.iter().map(|&(table, _)| tables[table].rope.dims()));
+        Self { buffer: loader.buffer(ScratchSlot::Rotary, columns.sum()), tables, of_layers, others, others_of_layers }
     }
 
     /// Puts the rows for these positions on the device, and returns each layer's.
@@ -99,9 +140,18 @@ impl RotaryTables {
             let rotary = Rotary { table: write(table.rows(positions))?, start: 0, interleaved: table.rope.interleaved };
             let scales =
                 table.rope.query_growth.map(|growth| positions.iter().map(|at| growth.scale(at.index)).collect());
-            written.push(RowPositions { rotary, query_scales: scales.map(&mut write).transpose()? });
+            let query_scales = scales.map(&mut write).transpose()?;
+            written.push(RowPositions { rotary, query_scales, backward: None, entry_start: None });
         }
-        Ok(self.of_layers.iter().map(|table| table.map(|table| written[table])).collect())
+        let mut others = Vec::new();
+        for &(table, rows) in &self.others {
+            others.push(Rotary { table: write(rows.of(&self.tables[table], positions))?, ..written[table].rotary });
+        }
+        let of_layer = |(table, own): (&Option<usize>, &[Option<usize>; 2])| {
+            let [backward, entry_start] = own.map(|other| other.map(|other| others[other]));
+            table.map(|table| RowPositions { backward, entry_start, ..written[table] })
+        };
+        Ok(self.of_layers.iter().zip(&self.others_of_layers).map(of_layer).collect())
     }
 }
 

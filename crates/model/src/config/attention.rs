@@ -3,7 +3,7 @@
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kv::{KvType, PageLayout};
 
-use super::{ConfigFields, IndexConfig, IndexScorer, Rope};
+use super::{CompressedShape, ConfigFields, IndexConfig, IndexScorer, Rope};
 use crate::Result;
 
 #[derive(Clone, Debug)]
@@ -22,6 +22,7 @@ pub struct AttentionConfig {
     pub values: ValueSource,
     pub gate: Option<OutputGate>,
     pub mla: Option<MlaShape>,
+    pub compressed: Option<CompressedShape>,
     pub rope: Option<Rope>,
     pub scale: f32,
     pub soft_cap: Option<f32>,
@@ -112,6 +113,7 @@ impl AttentionConfig {
             values: ValueSource::Projected,
             gate: None,
             mla: None,
+            compressed: None,
             rope: Some(Rope::read(fields, head_dim)?),
             scale: (head_dim as f32).powf(-0.5),
             soft_cap: None,
@@ -126,6 +128,9 @@ impl AttentionConfig {
 
     /// Returns the widths of a cached key and value.
     pub fn cached_dims(&self) -> (usize, usize) {
+        if self.compressed.is_some() {
+            return (self.head_dim, 0);
+        }
         self.mla.map_or((self.head_dim, self.head_dim), |mla| (mla.kv_rank + self.head_dim - mla.plain_dim, 0))
     }
 
@@ -145,6 +150,9 @@ impl AttentionConfig {
 
     /// Returns the width of all heads' outputs together.
     pub fn outputs(&self) -> usize {
+        if let Some(shape) = self.compressed {
+            return shape.output_groups * shape.output_rank;
+        }
         self.heads * self.mla.map_or(self.head_dim, |mla| mla.value_dim)
     }
 }

@@ -10,6 +10,8 @@ use std::ops::Range;
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kv::{CacheGroups, CacheKind};
 
+use super::EntryPlace;
+
 /// Layers share one group if groups would leave more than one slot empty for this many layers.
 const LAYERS_PER_EMPTY_SLOT: usize = 4;
 
@@ -49,6 +51,8 @@ pub struct CachePlan {
     /// The layers that use each slot.
     pub periods: Vec<Range<usize>>,
     pub places: Vec<LayerPlace>,
+    /// Under compressed attention, each layer has a place here for each kind of its entries.
+    pub entries: Vec<Vec<EntryPlace>>,
 }
 
 /// The layers of one kind.
@@ -152,7 +156,7 @@ impl CachePlan {
         if most_floats > 0 {
             groups.push(CacheKind::State { pages: most_floats.div_ceil(cell_bytes / size_of::<f32>()) });
         }
-        Some(Self { groups: CacheGroups::new(&groups, PAGE_TOKENS)?, periods, places })
+        Some(Self { groups: CacheGroups::new(&groups, PAGE_TOKENS)?, periods, places, entries: Vec::new() })
     }
 }
 

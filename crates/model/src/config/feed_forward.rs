@@ -85,7 +85,15 @@ pub struct MoeConfig {
     /// These two name those tensors.
     pub selection_bias: Option<&'static str>,
     pub expert_scales: Option<&'static str>,
+    pub token_experts: Option<TokenExperts>,
     pub shared: Option<SharedExpert>,
+}
+
+/// A tensor that lists the experts of each token of the vocabulary. The router then only weighs them.
+#[derive(Clone, Copy, Debug)]
+pub struct TokenExperts {
+    pub name: &'static str,
+    pub vocab: usize,
 }
 
 /// The projections to and from a narrower space in which the routed experts work.
@@ -137,6 +145,7 @@ impl MoeConfig {
             routing: Routing { normalize: fields.flag("norm_topk_prob")?, ..Routing::softmax(top_k) },
             selection_bias: None,
             expert_scales: None,
+            token_experts: None,
             shared: None,
         })
     }

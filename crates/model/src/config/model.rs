@@ -53,7 +53,7 @@ impl ModelConfig {
         let vision = read_vision(&top, &text, &mut decoder, folder, &mut canonical)?;
         // A wrapper may keep this with the decoder's settings.
         let quantization = match top.section("quantization_config")?.or(text.section("quantization_config")?) {
-            Some(fields) => Some(Quantization::read(&fields)?),
+            Some(fields) => Some(Quantization::read(&with_expert_type(fields, &top)?)?),
             None => Quantization::read_beside(folder, &mut canonical)?,
         };
 
@@ -118,4 +118,13 @@ impl ModelConfig {
             self.canonical.push_str("long_factor");
         }
     }
+}
+
+/// DeepSeek-V4 states its experts' format beside the section on FP8, and transformers moves it in there.
+fn with_expert_type(quantization: ConfigFields, top: &ConfigFields) -> Result<ConfigFields> {
+    let is_fp8 = quantization.only("quant_method", "fp8").is_ok() && !quantization.has("expert_dtype");
+    Ok(match top.optional::<String>("expert_dtype")? {
+        Some(name) if is_fp8 => quantization.with("expert_dtype", name),
+        _ => quantization,
+    })
 }

@@ -3,8 +3,8 @@
 use std::iter::Sum;
 
 use super::{
-    AttentionConfig, EncoderKind, FeedForwardConfig, IndexScorer, LayerConfig, MixerConfig, MlpConfig, ModelConfig,
-    MoeConfig, Recurrence, ValueSource, VisionConfig,
+    AttentionConfig, CompressedShape, EncoderKind, FeedForwardConfig, IndexScorer, LayerConfig, MixerConfig, MlpConfig,
+    ModelConfig, MoeConfig, Recurrence, ValueSource, VisionConfig,
 };
 
 /// The kinds differ in which ways of quantizing apply to them. Floats cannot overflow, whatever a file claims.
@@ -90,6 +90,13 @@ fn experts(config: &MoeConfig, hidden: usize) -> WeightCount {
 
 fn attention(config: &AttentionConfig, hidden: usize) -> f64 {
     let (queries, output) = (config.heads * config.head_dim, product([config.outputs(), hidden]));
+    if let Some(CompressedShape { query_rank, output_rank, index, .. }) = config.compressed {
+        let tails: usize = config.entry_shapes().iter().map(|shape| shape.tail_columns()).sum();
+        let (index_heads, index_dim) = index.map_or((0, 0), |index| (index.heads, index.dim));
+        let first = product([hidden, query_rank + config.head_dim + tails + index_heads]);
+        let second = product([query_rank, queries + index_heads * index_dim]);
+        return first + second + product([queries, output_rank]) + output;
+    }
     let Some(mla) = config.mla else {
         let stored = if config.values == ValueSource::NormalizedKeys { 1 } else { 2 };
         let keys = if config.kv_from.is_some() { 0 } else { stored * config.kv_heads * config.head_dim };

@@ -1,6 +1,7 @@
 //! Describes each decoder family by what sets it apart from Llama.
 
 mod deepseek;
+mod deepseek_v4;
 mod family;
 mod gemma;
 mod gemma4;
@@ -25,6 +26,7 @@ pub use family::DecoderFamily;
 const MAKERS: &[&[DecoderFamily]] = &[
     llama::FAMILIES,
     deepseek::FAMILIES,
+    deepseek_v4::FAMILIES,
     gemma::FAMILIES,
     gemma4::FAMILIES,
     glm::FAMILIES,

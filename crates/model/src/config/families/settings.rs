@@ -92,6 +92,7 @@ pub fn list_windows(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<
     for (layer, kind) in model.layers.iter().zip(kinds) {
         windows.push(match kind.as_str() {
             _ if layer.attention().is_none() => None,
+            _ if layer.attention().is_some_and(|it| it.compressed.is_some()) => return Ok(()),
             kind if layer.attention().is_some_and(|attention| attention.index.is_some()) => {
                 if !INDEXED_LAYER_TYPES.contains(&kind) {
                     return Err(fields.unsupported("layer_types"));

@@ -128,7 +128,9 @@ const FP8_SETTINGS: &str = "activation_scheme expert_dtype fmt weight_block_size
 fn fp8(fields: &ConfigFields, usual_block: [usize; 2]) -> Result<ScaledFormats> {
     fields.only("fmt", "e4m3").or_else(|_| fields.only("fmt", "float8_e4m3fn"))?;
     fields.only("activation_scheme", "dynamic").or_else(|_| fields.only("activation_scheme", "static"))?;
-    fields.only("expert_dtype", "fp8")?;
+    fields.only("expert_dtype", "fp8").or_else(|_| fields.only("expert_dtype", "fp4"))?;
     let key = "weight_block_size";
-    Ok(ScaledFormats::bytes(if fields.has(key) { block_size(fields, key)? } else { Some(usual_block) }))
+    let formats = ScaledFormats::bytes(if fields.has(key) { block_size(fields, key)? } else { Some(usual_block) });
+    let has_fp4 = lowercase(fields, "expert_dtype")?.as_deref() == Some("fp4");
+    Ok(if has_fp4 { formats.beside(ScaledFormats::FP4) } else { formats })
 }
