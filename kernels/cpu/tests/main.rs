@@ -6,6 +6,8 @@
 mod attention;
 mod attention_cases;
 mod checkpoint;
+mod compression;
+mod compression_cases;
 mod convolution;
 mod convolution_cases;
 mod experts;

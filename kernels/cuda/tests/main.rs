@@ -8,6 +8,8 @@ mod attention_cases;
 #[allow(dead_code)] // Shared with the CPU kernels' tests.
 #[path = "../../cpu/tests/checkpoint.rs"]
 mod checkpoint;
+#[path = "../../cpu/tests/compression_cases.rs"]
+mod compression_cases;
 #[path = "../../cpu/tests/convolution_cases.rs"]
 mod convolution_cases;
 #[path = "../../cpu/tests/recurrence_cases.rs"]
@@ -24,6 +26,7 @@ mod state_cases;
 mod attention;
 mod capture;
 mod compiling;
+mod compression;
 mod convolution;
 mod faults;
 mod gpu;
