@@ -18,6 +18,14 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MatrixId(pub u32);
 
+/// A packed matrix as a run of bytes. Those of one matrix can be written to any other of the same form, on any back end
+/// of the same arithmetic.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MatrixImage {
+    pub form: String,
+    pub bytes: usize,
+}
+
 /// A back end keeps the tokens of this many of a step's samples, for [`RowToken::Sampled`].
 pub const KEPT_SAMPLES: usize = 1 << 16;
 
@@ -186,6 +194,18 @@ pub trait Backend: Send {
 
     fn free_matrix(&mut self, matrix: MatrixId);
 
+    /// Allocates a matrix of another's form, whose values mean nothing until its whole image has been written. Call it
+    /// once the model's own matrices are finished.
+    fn blank_like(&mut self, matrix: MatrixId) -> Result<MatrixId>;
+
+    fn matrix_image(&self, matrix: MatrixId) -> Result<MatrixImage>;
+
+    /// Copies a piece of a matrix's image to the host.
+    fn read_image(&mut self, matrix: MatrixId, offset: usize, bytes: &mut [u8]) -> Result<()>;
+
+    /// Overwrites a piece of the image of a matrix that is not one of the model's own.
+    fn write_image(&mut self, matrix: MatrixId, offset: usize, bytes: &[u8]) -> Result<()>;
+
     /// Allocates a zeroed buffer that lives as long as the back end.
     fn allocate(&mut self, rows: usize, columns: usize) -> Result<View>;
 
@@ -352,6 +372,10 @@ pub trait Backend: Send {
     /// Writes the numbers of each routed row's experts, best first. `output` is float32, and has `top_k` columns.
     fn list_experts(&mut self, output: View) -> Result<()>;
 
+    /// Gives the products of experts other slots until the next choice, one for each entry of `chosen`. Listing and
+    /// mixing keep to the routed slots.
+    fn assign_experts(&mut self, chosen: &[u32], experts: usize) -> Result<()>;
+
     /// Multiplies each slot by its expert, with slots grouped by expert. `output` has a row for each slot; `input`
     /// has one for each slot, or one for each routed row. `bias` has a row for each expert.
     fn expert_matmul(&mut self, input: View, experts: &[MatrixId], bias: Option<View>, output: View) -> Result<()>;
@@ -391,6 +415,12 @@ pub trait Backend: Send {
     /// Gathers among linked devices. Rank `r` comes with columns `parts[r]` of the view, and every rank leaves with all
     /// parts.
     fn all_gather(&mut self, _view: View, _parts: &[Range<usize>]) -> Result<()> {
+        Err(crate::Error::Unsupported(format!("{} is linked to no other device", self.device())))
+    }
+
+    /// Trades among linked devices. Each other rank `r` gets `sent[r]`, and fills `received[r]`. The views have no gaps
+    /// between their rows, and may be empty.
+    fn all_to_all(&mut self, _sent: &[View], _received: &[View]) -> Result<()> {
         Err(crate::Error::Unsupported(format!("{} is linked to no other device", self.device())))
     }
 }

@@ -21,7 +21,7 @@ mod view;
 mod weights;
 
 pub use backend::{
-    Backend, Broadcast, KEPT_SAMPLES, Lookup, MatrixId, PageWork, RowToken, SequenceRows, gate_halves,
+    Backend, Broadcast, KEPT_SAMPLES, Lookup, MatrixId, MatrixImage, PageWork, RowToken, SequenceRows, gate_halves,
     gate_in_two_steps,
 };
 pub use compression::{Compression, Entries, EntryHeads, EntryReach, TailPiece, TailPlace};

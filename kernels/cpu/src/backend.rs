@@ -6,8 +6,8 @@ use std::sync::atomic::AtomicU64;
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
     Activation, Attention, Backend, Compression, Convolution, ConvolutionInputs, Epilogue, Error, KeyIndex, KeyPooling,
-    KvHeads, KvPlace, Lookup, MatrixId, MatrixPart, MatrixRecurrence, NgramTables, Norm, PageWork, Result, Rotary,
-    Routing, RowToken, SequenceRows, StageOpener, StagedMatrices, Storage, StreamWork, View, gate_halves,
+    KvHeads, KvPlace, Lookup, MatrixId, MatrixImage, MatrixPart, MatrixRecurrence, NgramTables, Norm, PageWork, Result,
+    Rotary, Routing, RowToken, SequenceRows, StageOpener, StagedMatrices, Storage, StreamWork, View, gate_halves,
     gate_in_two_steps, require,
 };
 use baton_kv::{KvMemory, KvType, PageId, PageLayout};
@@ -19,7 +19,7 @@ use crate::compression::{CpuCompression, store_entries};
 use crate::convolution::CpuConvolution;
 use crate::cores::{CoreShare, CoreUse};
 use crate::isa::{DetectedIsa, Isa};
-use crate::matmul::{CpuProduct, PackedMatrix, ProductEnd, matmul, matmul_each};
+use crate::matmul::{CpuProduct, PackedMatrix, ProductEnd, image, matmul, matmul_each};
 use crate::memory::{CpuScratch, with_scratch};
 use crate::moe::ExpertRoutes;
 use crate::pages::StepPages;
@@ -49,6 +49,8 @@ pub struct CpuBackend {
     parked: Option<ParkedModel>,
     pages: Option<StepPages>,
     routes: ExpertRoutes,
+    /// If these are set, the products of experts use them in place of the routes.
+    assigned: Option<ExpertRoutes>,
     scratch: CpuScratch,
     outputs: Vec<RowOutput>,
     submitted: Option<Vec<RowOutput>>,
@@ -72,6 +74,7 @@ impl CpuBackend {
             parked: None,
             pages: None,
             routes: ExpertRoutes::default(),
+            assigned: None,
             scratch: CpuScratch::default(),
             outputs: Vec::new(),
             submitted: None,
@@ -92,6 +95,16 @@ impl CpuBackend {
         self.weights = WeightMemory::shared(file);
     }
 
+    fn keep(&mut self, matrix: PackedMatrix) -> MatrixId {
+        let free = (self.model_matrices..self.matrices.len()).find(|&index| self.matrices[index].is_none());
+        let index = free.unwrap_or_else(|| {
+            self.matrices.push(None);
+            self.matrices.len() - 1
+        });
+        self.matrices[index] = Some(matrix);
+        MatrixId(index as u32)
+    }
+
     fn install(&mut self, model: PackedModel) {
         self.matrices.iter_mut().zip(model.matrices).for_each(|(slot, matrix)| *slot = Some(matrix));
         (self.weights, self.fingerprint, self.parked) = (model.memory, model.fingerprint, None);
@@ -107,7 +120,8 @@ impl CpuBackend {
         finish: impl Fn(usize) -> ProductEnd,
         output: View,
     ) -> Result<()> {
-        let (routes, slots) = (&self.routes, self.routes.slots.len());
+        let routes = self.assigned.as_ref().unwrap_or(&self.routes);
+        let slots = routes.slots.len();
         require!(experts.len() == routes.experts, "{} matrices for {} experts", experts.len(), routes.experts);
         require!(output.rows == slots, "{output:?} for {slots} slots");
         for &expert in experts {
@@ -198,13 +212,7 @@ impl Backend for CpuBackend {
 
     fn load_matrix(&mut self, parts: &[MatrixPart], storage: Storage) -> Result<MatrixId> {
         let matrix = PackedMatrix::pack(parts, storage, self.isa, &self.pool, &mut self.weights)?;
-        let free = (self.model_matrices..self.matrices.len()).find(|&index| self.matrices[index].is_none());
-        let index = free.unwrap_or_else(|| {
-            self.matrices.push(None);
-            self.matrices.len() - 1
-        });
-        self.matrices[index] = Some(matrix);
-        Ok(MatrixId(index as u32))
+        Ok(self.keep(matrix))
     }
 
     fn reads_matrices(&self) -> bool {
@@ -248,6 +256,26 @@ impl Backend for CpuBackend {
     fn free_matrix(&mut self, matrix: MatrixId) {
         if let Some(slot) = self.matrices.get_mut(matrix.0 as usize) {
             *slot = None;
+        }
+    }
+
+    fn blank_like(&mut self, matrix: MatrixId) -> Result<MatrixId> {
+        let blank = image::blank_like(find(&self.matrices, matrix)?, &mut self.weights, &self.pool)?;
+        Ok(self.keep(blank))
+    }
+
+    fn matrix_image(&self, matrix: MatrixId) -> Result<MatrixImage> {
+        find(&self.matrices, matrix).map(image::describe)
+    }
+
+    fn read_image(&mut self, matrix: MatrixId, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        image::read(find(&self.matrices, matrix)?, offset, bytes)
+    }
+
+    fn write_image(&mut self, MatrixId(id): MatrixId, offset: usize, bytes: &[u8]) -> Result<()> {
+        match self.matrices.get_mut(id as usize) {
+            Some(Some(matrix)) if id as usize >= self.model_matrices => image::write(matrix, offset, bytes),
+            _ => Err(Error::Invalid(format!("matrix {id} cannot be overwritten"))),
         }
     }
 
@@ -534,8 +562,12 @@ impl Backend for CpuBackend {
     }
 
     fn route(&mut self, logits: View, routing: &Routing) -> Result<()> {
-        self.routes = ExpertRoutes::new(&self.buffers, logits, routing, &self.pool)?;
+        (self.routes, self.assigned) = (ExpertRoutes::new(&self.buffers, logits, routing, &self.pool)?, None);
         Ok(())
+    }
+
+    fn assign_experts(&mut self, chosen: &[u32], experts: usize) -> Result<()> {
+        ExpertRoutes::assigned(chosen, experts).map(|routes| self.assigned = Some(routes))
     }
 
     fn list_experts(&mut self, output: View) -> Result<()> {

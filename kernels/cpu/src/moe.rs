@@ -79,9 +79,19 @@ impl ExpertRoutes {
                 choose(logits.get(row), routing, [bias, scales, fixed.as_ref().map(|it| it.get(row))], slots);
             }
         });
+        Ok(Self::of_slots(top_k, experts, slots))
+    }
+
+    /// Gives each row one slot, for the expert that `chosen` names.
+    pub fn assigned(chosen: &[u32], experts: usize) -> Result<Self> {
+        require!(chosen.iter().all(|&expert| (expert as usize) < experts), "a slot names none of {experts} experts");
+        Ok(Self::of_slots(1, experts, chosen.iter().map(|&expert| (expert as usize, 1.0)).collect()))
+    }
+
+    fn of_slots(top_k: usize, experts: usize, slots: Vec<(usize, f32)>) -> Self {
         let mut sorted: Vec<u32> = (0..slots.len() as u32).collect();
         sorted.sort_by_key(|&slot| slots[slot as usize].0);
-        Ok(Self { top_k, experts, slots, sorted })
+        Self { top_k, experts, slots, sorted }
     }
 
     pub fn rows(&self) -> usize {

@@ -8,8 +8,8 @@ use std::sync::atomic::AtomicU64;
 
 use baton_kernels::{
     Activation, Attention, Backend, Broadcast, Compression, Convolution, ConvolutionInputs, Epilogue, Error, KeyIndex,
-    KeyPooling, KvPlace, Lookup, MatrixId, MatrixPart, MatrixRecurrence, ModelShapes, NgramTables, Norm, PageWork,
-    Result, Rotary, Routing, RowToken, StageOpener, StagedMatrices, Storage, StreamWork, View, require,
+    KeyPooling, KvPlace, Lookup, MatrixId, MatrixImage, MatrixPart, MatrixRecurrence, ModelShapes, NgramTables, Norm,
+    PageWork, Result, Rotary, Routing, RowToken, StageOpener, StagedMatrices, Storage, StreamWork, View, require,
 };
 use baton_kv::{KvMemory, PageId, PageLayout};
 use baton_protocol::{OutputSpec, RowOutput};
@@ -29,7 +29,7 @@ use crate::ops::convolution::convolve;
 use crate::ops::experts::ExpertState;
 use crate::ops::outputs::StepOutputs;
 use crate::ops::recurrence::recur;
-use crate::ops::{all_gather, attention, compression, dense, index, matmul, ngrams, rows, store, streams};
+use crate::ops::{all_gather, all_to_all, attention, compression, dense, index, matmul, ngrams, rows, store, streams};
 use crate::pool::GpuPagePool;
 use crate::queue::{ComputeQueue, DEPTH, DeviceScratch, FRAMES};
 use crate::stage;
@@ -265,6 +265,25 @@ impl Backend for CudaBackend {
         self.matrices.free(&mut self.device.queue, matrix);
     }
 
+    fn blank_like(&mut self, matrix: MatrixId) -> Result<MatrixId> {
+        self.matrices.blank_like(&self.device.queue.context, matrix)
+    }
+
+    fn matrix_image(&self, matrix: MatrixId) -> Result<MatrixImage> {
+        Ok(self.matrices.get(matrix)?.image())
+    }
+
+    fn read_image(&mut self, matrix: MatrixId, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let stretches = self.matrices.get(matrix)?.locate(offset, bytes.len())?;
+        stretches
+            .into_iter()
+            .try_for_each(|(address, stretch)| self.device.queue.download(address, &mut bytes[stretch]))
+    }
+
+    fn write_image(&mut self, matrix: MatrixId, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.matrices.write_image(&mut self.device.queue, matrix, offset, bytes)
+    }
+
     fn allocate(&mut self, rows: usize, columns: usize) -> Result<View> {
         self.device.buffers.allocate(&self.device.queue, rows, columns)
     }
@@ -455,6 +474,10 @@ impl Backend for CudaBackend {
         self.experts.route(&mut self.device, logits, routing)
     }
 
+    fn assign_experts(&mut self, chosen: &[u32], experts: usize) -> Result<()> {
+        self.experts.assign(&mut self.device, chosen, experts)
+    }
+
     fn list_experts(&mut self, output: View) -> Result<()> {
         self.experts.list(&self.device, output)
     }
@@ -491,5 +514,10 @@ impl Backend for CudaBackend {
     fn all_gather(&mut self, view: View, parts: &[Range<usize>]) -> Result<()> {
         let group = self.group.as_ref().ok_or_else(|| Error::Invalid("this GPU has joined no group".into()))?;
         all_gather::all_gather(&mut self.device, group, view, parts)
+    }
+
+    fn all_to_all(&mut self, sent: &[View], received: &[View]) -> Result<()> {
+        let group = self.group.as_ref().ok_or_else(|| Error::Invalid("this GPU has joined no group".into()))?;
+        all_to_all::all_to_all(&mut self.device, group, sent, received)
     }
 }

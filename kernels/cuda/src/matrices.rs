@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use baton_kernels::{Error, HostRoom, MatrixId, MatrixPart, Result, Storage, require};
+use baton_kernels::{Error, HostRoom, MatrixId, MatrixImage, MatrixPart, Result, Storage, require};
 use bytemuck::{Pod, Zeroable, cast_slice};
 use serde::{Deserialize, Serialize};
 
@@ -182,6 +182,26 @@ impl DeviceWeights {
         self.inputs == other.inputs && self.bands.iter().map(form).eq(other.bands.iter().map(form))
     }
 
+    /// The image is the memory of one band after another.
+    pub fn image(&self) -> MatrixImage {
+        let forms = Vec::from_iter(self.bands.iter().map(|band| (band.form, band.order_bytes)));
+        MatrixImage { form: format!("{forms:?}"), bytes: self.bands.iter().map(MatrixBand::bytes).sum() }
+    }
+
+    /// Lists where on the device each stretch of a piece of the image lies.
+    pub fn locate(&self, offset: usize, bytes: usize) -> Result<Vec<(DeviceAddress, Range<usize>)>> {
+        let (mut stretches, mut passed, end) = (Vec::new(), 0, offset.saturating_add(bytes));
+        for band in &self.bands {
+            let (first, last) = (offset.max(passed), end.min(passed + band.bytes()));
+            if first < last {
+                stretches.push((band.matrix.codes + (first - passed), first - offset..last - offset));
+            }
+            passed += band.bytes();
+        }
+        require!(end <= passed, "a matrix of {passed} bytes has no byte {end}");
+        Ok(stretches)
+    }
+
     fn load(
         queue: &mut ComputeQueue,
         parts: &[MatrixPart],
@@ -214,6 +234,23 @@ impl Matrices {
             DeviceWeights::load(queue, parts, storage, &mut bands).or_else(|error| queue.drain().and(Err(error)))?;
         self.all.push(Some(weights));
         Ok(MatrixId(self.all.len() as u32 - 1))
+    }
+
+    pub fn blank_like(&mut self, context: &Arc<CudaContext>, matrix: MatrixId) -> Result<MatrixId> {
+        let original = self.get(matrix)?;
+        let blank = |band: &MatrixBand| {
+            let (memory, matrix) = band.form.allocate(context, band.order_bytes)?;
+            Ok(MatrixBand { matrix, choice: band.choice.clone(), memory: Some(memory), ..*band })
+        };
+        let weights = DeviceWeights { bands: original.bands.iter().map(blank).collect::<Result<_>>()?, ..*original };
+        self.all.push(Some(weights));
+        Ok(MatrixId(self.all.len() as u32 - 1))
+    }
+
+    pub fn write_image(&self, queue: &mut ComputeQueue, matrix: MatrixId, offset: usize, bytes: &[u8]) -> Result<()> {
+        require!(matrix.0 as usize >= self.of_model, "matrix {} cannot be overwritten", matrix.0);
+        let stretches = self.get(matrix)?.locate(offset, bytes.len())?;
+        stretches.into_iter().try_for_each(|(address, stretch)| queue.upload(&bytes[stretch], address))
     }
 
     pub fn free(&mut self, queue: &mut ComputeQueue, matrix: MatrixId) {

@@ -10,15 +10,19 @@
 #include <cstring>
 #include <memory>
 #include <thread>
+#include <utility>
+#include <vector>
 
 #include "device.h"
+
+extern "C" int cuStreamSynchronize(void* stream);
 
 namespace {
 
 enum Status { SUCCESS = 0, CUDA_ERROR = 1, SYSTEM_ERROR = 2, INVALID_ARGUMENT = 4, INVALID_USAGE = 5 };
 
 constexpr int UINT8 = 1, CUDA_LAUNCH_FAILED = 719, MAX_RANKS = 8;
-constexpr size_t PIECE_BYTES = 1 << 20;
+constexpr size_t PIECE_BYTES = 1 << 20, MAIL_BYTES = 1 << 16;
 // Real NCCL would wait for ever; a test should fail instead.
 constexpr std::chrono::seconds TIMEOUT{120};
 
@@ -36,17 +40,36 @@ struct Gather {
     bool operator==(const Gather&) const = default;
 };
 
+// Holds one piece of a message from one rank to another.
+struct Mailbox {
+    std::atomic<bool> is_full;
+    // The whole message has this size, which its receiver must expect.
+    size_t bytes;
+    char piece[MAIL_BYTES];
+};
+
+struct Message {
+    bool is_sent;
+    int peer;
+    char* data;
+    size_t bytes, done = 0;
+};
+
 struct Meeting {
     std::atomic<uint64_t> arrivals;
     int devices[MAX_RANKS];
     Gather gathers[2][MAX_RANKS];
     char pieces[2][MAX_RANKS][PIECE_BYTES];
+    Mailbox mail[MAX_RANKS][MAX_RANKS];
 };
 
 struct Communicator {
     Meeting* meeting;
     int rank, ranks;
     uint64_t round = 0, captured = 0;
+    // Ranks that trade also wait for each other on the host, while a real GPU would get on with what is queued. So from
+    // the first trade on, the communicator's work is not put off.
+    bool has_traded = false;
     // Queued work may outlive the communicator, and then fails.
     std::shared_ptr<bool> aborted = std::make_shared<bool>(false);
 
@@ -78,7 +101,64 @@ struct Communicator {
         }
         return true;
     }
+
+    // The messages of one group move side by side.
+    bool trade(std::vector<Message> messages) {
+        for (const Message& message : messages) {
+            if (!stand_in::on_device(message.data, message.bytes)) return false;
+        }
+        auto deadline = std::chrono::steady_clock::now() + TIMEOUT;
+        auto box_of = [&](const Message& message) -> Mailbox& {
+            return message.is_sent ? meeting->mail[rank][message.peer] : meeting->mail[message.peer][rank];
+        };
+        auto can_move = [&](const Message& message) { return box_of(message).is_full != message.is_sent; };
+        while (true) {
+            for (Message& message : messages) {
+                if (!can_move(message)) continue;
+                Mailbox& box = box_of(message);
+                size_t piece = std::min(MAIL_BYTES, message.bytes - message.done);
+                if (message.is_sent) {
+                    box.bytes = message.bytes;
+                    std::memcpy(box.piece, message.data + message.done, piece);
+                } else {
+                    if (box.bytes != message.bytes) return false;
+                    std::memcpy(message.data + message.done, box.piece, piece);
+                }
+                message.done += piece;
+                box.is_full = message.is_sent;
+            }
+            std::erase_if(messages, [](const Message& message) { return message.done == message.bytes; });
+            if (messages.empty()) return true;
+            if (std::chrono::steady_clock::now() > deadline) return false;
+            stand_in::step_aside([&] {
+                while (std::ranges::none_of(messages, can_move) && std::chrono::steady_clock::now() <= deadline) {
+                    std::this_thread::sleep_for(std::chrono::microseconds(50));
+                }
+            });
+        }
+    }
 };
+
+int queue_work(const Communicator& communicator, void* stream, std::function<int()> work) {
+    if (stand_in::enqueue(stream, std::move(work)) != 0) return CUDA_ERROR;
+    return communicator.has_traded && cuStreamSynchronize(stream) != 0 ? CUDA_ERROR : SUCCESS;
+}
+
+// What a thread has asked for since it started a group.
+thread_local struct {
+    bool is_open = false;
+    Communicator* communicator = nullptr;
+    void* stream = nullptr;
+    std::vector<Message> messages;
+} group;
+
+// Outside a group, two ranks that both send first would wait for ever in real NCCL.
+int add_to_group(Message message, int type, Communicator* communicator, void* stream) {
+    if (type != UINT8 || message.peer < 0 || message.peer >= communicator->ranks) return INVALID_ARGUMENT;
+    if (!group.is_open || stand_in::is_capturing(stream)) return INVALID_USAGE;
+    group.communicator = communicator, group.stream = stream;
+    return group.messages.push_back(message), SUCCESS;
+}
 
 }  // namespace
 
@@ -119,7 +199,28 @@ API ncclAllGather(const char* from, char* to, size_t count, int type, Communicat
     auto work = [=, aborted = communicator->aborted] {
         return !*aborted && communicator->all_gather(from, to, gather) ? 0 : CUDA_LAUNCH_FAILED;
     };
-    return stand_in::enqueue(stream, work) == 0 ? SUCCESS : CUDA_ERROR;
+    return queue_work(*communicator, stream, work);
+}
+
+API ncclGroupStart() { return group.is_open = true, SUCCESS; }
+
+API ncclSend(char* from, size_t count, int type, int peer, Communicator* communicator, void* stream) {
+    return add_to_group({true, peer, from, count}, type, communicator, stream);
+}
+
+API ncclRecv(char* to, size_t count, int type, int peer, Communicator* communicator, void* stream) {
+    return add_to_group({false, peer, to, count}, type, communicator, stream);
+}
+
+API ncclGroupEnd() {
+    if (!std::exchange(group.is_open, false)) return INVALID_USAGE;
+    if (group.messages.empty()) return SUCCESS;
+    auto work = [messages = std::exchange(group.messages, {}), communicator = group.communicator,
+                 aborted = group.communicator->aborted] {
+        return !*aborted && communicator->trade(messages) ? 0 : CUDA_LAUNCH_FAILED;
+    };
+    group.communicator->has_traded = true;
+    return queue_work(*group.communicator, group.stream, work);
 }
 
 API ncclCommAbort(Communicator* communicator) {

@@ -4,6 +4,7 @@
 mod decoded;
 mod expanded;
 pub mod format;
+pub mod image;
 mod matrix;
 mod pack;
 mod product;

@@ -1,4 +1,4 @@
-//! Gathers among the ranks of a group through NCCL.
+//! Gathers and trades among the ranks of a group through NCCL.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
@@ -11,11 +11,17 @@ use cudarc::nccl::sys::{ncclDataType_t, ncclUniqueId};
 use super::libraries::{self, LibraryKind};
 use super::{CudaContext, CudaStream, DeviceAddress, DriverHandle};
 
+type SendOrReceive = unsafe extern "C" fn(u64, usize, ncclDataType_t, c_int, *mut c_void, CUstream) -> c_int;
+
 pub(super) struct Nccl {
     error_string: unsafe extern "C" fn(c_int) -> *const c_char,
     unique_id: unsafe extern "C" fn(*mut ncclUniqueId) -> c_int,
     init_rank: unsafe extern "C" fn(*mut *mut c_void, c_int, ncclUniqueId, c_int) -> c_int,
     all_gather: unsafe extern "C" fn(u64, u64, usize, ncclDataType_t, *mut c_void, CUstream) -> c_int,
+    send: SendOrReceive,
+    receive: SendOrReceive,
+    group_start: unsafe extern "C" fn() -> c_int,
+    group_end: unsafe extern "C" fn() -> c_int,
     abort: unsafe extern "C" fn(*mut c_void) -> c_int,
 }
 
@@ -28,6 +34,10 @@ impl Nccl {
                 unique_id: *library.get(b"ncclGetUniqueId")?,
                 init_rank: *library.get(b"ncclCommInitRank")?,
                 all_gather: *library.get(b"ncclAllGather")?,
+                send: *library.get(b"ncclSend")?,
+                receive: *library.get(b"ncclRecv")?,
+                group_start: *library.get(b"ncclGroupStart")?,
+                group_end: *library.get(b"ncclGroupEnd")?,
                 abort: *library.get(b"ncclCommAbort")?,
             })
         }
@@ -85,6 +95,28 @@ impl Communicator {
         let status =
             unsafe { (self.nccl.all_gather)(own.0, parts.0, bytes_per_rank, kind, self.handle.0, stream.bind()?) };
         self.nccl.check(status, "gather")
+    }
+
+    /// Both lists have a place and its bytes for each rank. This rank's own are left alone.
+    pub fn all_to_all(
+        &self,
+        sent: &[(DeviceAddress, usize)],
+        received: &[(DeviceAddress, usize)],
+        stream: &CudaStream,
+    ) -> Result<()> {
+        let (nccl, stream) = (self.nccl, stream.bind()?);
+        // SAFETY: the call takes nothing, and the group is ended below, even after an error.
+        nccl.check(unsafe { (nccl.group_start)() }, "trade")?;
+        let queued = (0..self.ranks).filter(|&peer| peer != self.rank).try_for_each(|peer| {
+            let calls = [(nccl.send, sent[peer]), (nccl.receive, received[peer])];
+            calls.into_iter().filter(|(_, (_, bytes))| *bytes > 0).try_for_each(|(call, (place, bytes))| {
+                let kind = ncclDataType_t::ncclUint8;
+                // SAFETY: only device memory is touched.
+                nccl.check(unsafe { call(place.0, bytes, kind, peer as c_int, self.handle.0, stream) }, "trade")
+            })
+        });
+        // SAFETY: this thread started the group.
+        queued.and(nccl.check(unsafe { (nccl.group_end)() }, "trade"))
     }
 }
 

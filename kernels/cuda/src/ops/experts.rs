@@ -58,11 +58,14 @@ impl ExpertChoice {
 pub(crate) struct ExpertState {
     lists: DeviceScratch,
     choice: Option<ExpertChoice>,
+    /// If this is set, products use it in place of the choice. Its lists lie apart, since the choice is mixed later.
+    assigned: Option<ExpertChoice>,
+    assigned_lists: Option<DeviceScratch>,
 }
 
 impl ExpertState {
     pub fn new(lists: DeviceScratch) -> Self {
-        Self { lists, choice: None }
+        Self { lists, choice: None, assigned: None, assigned_lists: None }
     }
 
     fn choice(&self) -> Result<ExpertChoice> {
@@ -101,8 +104,26 @@ impl ExpertState {
         let chosen = self.lists.reserve(&mut device.queue, 3 * list_bytes + most_tiles * TILE_BYTES)?;
         let [weights, sorted, tiles] = [1, 2, 3].map(|list| chosen + list * list_bytes);
         let parameters = parameters![device.buffers.rows(logits)?.float32()?, settings, chosen, weights];
+        self.assigned = None;
         self.choice = Some(ExpertChoice { rows, top_k, experts, tile_rows: 0, chosen, weights, sorted, tiles });
         device.queue.launch(&device.kernels.route, LaunchShape::looping([rows, 1], experts), parameters)
+    }
+
+    pub fn assign(&mut self, device: &mut CudaDevice, numbers: &[u32], experts: usize) -> Result<()> {
+        if experts > MAX_EXPERTS {
+            return Err(Error::Unsupported(format!("the CUDA kernels take {MAX_EXPERTS} experts, not {experts}")));
+        }
+        require!(numbers.iter().all(|&expert| (expert as usize) < experts), "a slot names none of {experts} experts");
+        let lists = match &mut self.assigned_lists {
+            Some(lists) => lists,
+            none => none.insert(DeviceScratch::new(&device.queue.context, self.lists.bytes())?),
+        };
+        let (rows, list_bytes) = (numbers.len(), size_of_val(numbers));
+        let chosen =
+            lists.reserve(&mut device.queue, 2 * list_bytes + (rows / FEWEST_TILE_ROWS + experts) * TILE_BYTES)?;
+        let (weights, [sorted, tiles]) = (DeviceAddress::default(), [1, 2].map(|list| chosen + list * list_bytes));
+        self.assigned = Some(ExpertChoice { rows, top_k: 1, experts, tile_rows: 0, chosen, weights, sorted, tiles });
+        device.queue.upload(numbers, chosen)
     }
 
     pub fn list(&self, device: &CudaDevice, output: View) -> Result<()> {
@@ -113,7 +134,8 @@ impl ExpertState {
 
     /// Sorts the slots into tiles of this size, unless the product before had the same.
     fn group(&mut self, device: &CudaDevice, tile_rows: usize) -> Result<()> {
-        let Some(choice) = self.choice.as_mut().filter(|choice| choice.tile_rows != tile_rows) else { return Ok(()) };
+        let choice = self.assigned.as_mut().or(self.choice.as_mut());
+        let Some(choice) = choice.filter(|choice| choice.tile_rows != tile_rows) else { return Ok(()) };
         choice.tile_rows = tile_rows;
         let slots = choice.rows * choice.top_k;
         let counts = [slots, choice.experts, tile_rows, choice.tile_count(tile_rows)].map(|count| count as u32);
@@ -129,7 +151,7 @@ impl ExpertState {
         bias: Option<View>,
         output: View,
     ) -> Result<()> {
-        let choice @ ExpertChoice { rows, top_k, .. } = self.choice()?;
+        let choice @ ExpertChoice { rows, top_k, .. } = self.assigned.map_or_else(|| self.choice(), Ok)?;
         require!(experts.len() == choice.experts, "{} matrices for {} experts", experts.len(), choice.experts);
         let first = experts[0];
         if !experts.iter().all(|expert| expert.is_like(first)) {

@@ -3,6 +3,7 @@
 //! A `#[repr(C)]` struct such as `GpuNorm` mirrors the one in `device/` that has its name without `Gpu`.
 
 pub(crate) mod all_gather;
+pub(crate) mod all_to_all;
 pub(crate) mod attention;
 pub(crate) mod attention_plan;
 pub(crate) mod compression;
