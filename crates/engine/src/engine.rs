@@ -11,6 +11,8 @@ use baton_protocol::{
 };
 use baton_transport::{EventCallback, JoinedTransport, StartError, TransportConfig};
 
+use crate::expert_meter::ExpertMeter;
+
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct EngineInfo {
     /// The pages have this layout. A group gives that of the whole model.
@@ -104,6 +106,10 @@ pub trait Engine: Send {
 
     /// Returns a counter that rises at least once a layer, and on the CPU also within long operations.
     fn progress(&self) -> Arc<AtomicU64>;
+
+    fn expert_meter(&self) -> ExpertMeter {
+        ExpertMeter::default()
+    }
 
     /// Starts a step, and on the CPU runs all of it. After an error the step is not in flight; see
     /// [`is_fatal`](baton_model::Error::is_fatal).

@@ -16,6 +16,7 @@ use baton_transport::{EventCallback, JoinedTransport, StartError, TransportConfi
 use crate::checked_tables::CheckedTables;
 use crate::device;
 use crate::engine::{Engine, EngineInfo, WeightUpdater, check_idle, check_resident};
+use crate::expert_meter::ExpertMeter;
 use crate::options::{EngineOptions, Quantize};
 use crate::padding::Padding;
 use crate::sizing::{batch_limits, pool_size};
@@ -48,6 +49,7 @@ struct DeviceEngine {
     is_pipelined: bool,
     updater: Arc<DeviceUpdater>,
     released: MemoryParts,
+    expert_meter: ExpertMeter,
 }
 
 impl DeviceEngine {
@@ -76,6 +78,7 @@ impl DeviceEngine {
         let plan = LoadPlan { shard, storage, kv_type: options.kv_type, batch: step, media_only: options.media_only };
         let mut model = LoadedModel::load(checkpoint, backend.as_mut(), plan)?;
         let weights = backend.finish_weights(&|| checkpoint.fingerprint().to_owned())?;
+        model.allocate_spares(backend.as_mut())?;
 
         // The link takes device memory, so it is made before the page pool is sized.
         if let Some(collective) = collective {
@@ -93,6 +96,8 @@ impl DeviceEngine {
         let memory = backend.attach(slice.layout, pages)?;
         // The members of a group must agree on a step's rows, whatever the flags of each.
         let null_page = backend.null_page().filter(|_| !is_encoder && (options.cuda_graphs || shard != Shard::WHOLE));
+        // With whole experts the host waits in every layer, so no graph is replayed, and filling would only add load.
+        let null_page = null_page.filter(|_| shard.experts.is_none());
         let padding = null_page.map(|page| Padding::new(page, slice.cache.groups.attention(), batch.running));
 
         let drafter = checkpoint.drafter_info();
@@ -127,6 +132,7 @@ impl DeviceEngine {
         Ok(Self {
             updater: Arc::new(DeviceUpdater::new(recipe, backend.stage_opener(), shard, options.clone())),
             released: MemoryParts::NONE,
+            expert_meter: ExpertMeter::default(),
             info,
             backend,
             memory,
@@ -138,10 +144,15 @@ impl DeviceEngine {
         })
     }
 
+    fn record_expert_work(&self) {
+        if let Some(work) = self.model.expert_work() {
+            self.expert_meter.record(0, work);
+        }
+    }
+
     /// The result depends only on the step, so that the members of a group all take it or all refuse it.
     fn check(&mut self, step: &Step) -> Result<()> {
         let EngineInfo { pages, max_step_tokens, depth, .. } = self.info;
-        check_resident(self.released)?;
         ensure!(self.in_flight.len() < depth, BadStep, "{depth} steps are already in flight");
         let tokens: usize = step.chunks.iter().map(|chunk| chunk.tokens.len()).sum();
         ensure!(tokens <= max_step_tokens, BadStep, "a step of {tokens} tokens is over the limit of {max_step_tokens}");
@@ -239,8 +250,17 @@ impl Engine for DeviceEngine {
         self.model.progress()
     }
 
+    fn expert_meter(&self) -> ExpertMeter {
+        self.record_expert_work();
+        self.expert_meter.clone()
+    }
+
     fn submit(&mut self, mut step: Step) -> Result<()> {
-        self.check(&step).inspect_err(|_| self.model.skip_step())?;
+        // Without its weights a rank cannot serve the others either, and a group gives none of them a step.
+        check_resident(self.released)?;
+        if let Err(refusal) = self.check(&step) {
+            return self.model.skip_step(self.backend.as_mut()).and(Err(refusal));
+        }
         let chunks = step.chunks.len();
         self.backend.expect_repeats(self.padding.as_ref().is_some_and(|padding| padding.pad(&mut step)));
         let order = self.model.run(self.backend.as_mut(), &step)?;
@@ -254,6 +274,7 @@ impl Engine for DeviceEngine {
         let mut outputs = order.arrange(self.backend.complete()?);
         outputs.truncate(step.chunks.len());
         self.model.draft(self.backend.as_mut(), &step, &mut outputs)?;
+        self.record_expert_work();
         Ok(outputs)
     }
 
@@ -287,6 +308,10 @@ impl Engine for DeviceEngine {
             return Ok(());
         }
         check_idle(self.in_flight.len())?;
+        // This comes before all that can fail on one rank alone, so that the ranks still agree on where experts lie.
+        if parts.weights {
+            self.model.forget_copies();
+        }
         self.backend.forget_addresses()?;
         if parts.kv {
             self.memory.release().map_err(|error| Error::BadStep(format!("cannot release the KV memory: {error}")))?;
@@ -294,6 +319,7 @@ impl Engine for DeviceEngine {
         }
         if parts.weights {
             self.backend.release_matrices(&self.model.progress())?;
+            self.model.free_spares(self.backend.as_mut());
             self.released.weights = true;
         }
         Ok(())
@@ -302,6 +328,7 @@ impl Engine for DeviceEngine {
     fn resume_memory(&mut self, parts: MemoryParts) -> Result<()> {
         if parts.weights {
             self.backend.resume_matrices(&self.model.progress())?;
+            self.model.allocate_spares(self.backend.as_mut())?;
             self.released.weights = false;
         }
         if parts.kv {

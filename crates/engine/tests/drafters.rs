@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use baton_engine::{Checkpoint, Device, DrafterSource, EngineOptions, Result};
+use baton_engine::{Checkpoint, Device, DrafterSource, EngineOptions, GroupShape, Result};
 use baton_fixtures::{Driver, Fixture};
 use baton_kv::{KvType, PageId};
 use baton_protocol::{Chunk, DraftWanted, LogprobsWanted, OutputSpec, Pick, RowOutput, Sample, SamplingParams, Step};
@@ -11,6 +11,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::updates::{successor, update};
+use crate::whole_experts::both_spreads;
 use crate::{Altered, assert_refused, options};
 
 const DRAFTERS: [&str; 3] = ["deepseek_v3", "specforge", "speculators"];
@@ -181,6 +182,17 @@ fn answers_do_not_change_and_some_drafts_are_right() {
         let share = (outputs().count() - steps) as f64 / (steps * CHAIN.tokens) as f64;
         println!("{name}, temperature {temperature}, {kv_type:?}: {:.0}% of draft tokens accepted", 100.0 * share);
         assert!((0.2..1.0).contains(&share), "{name} at temperature {temperature}: {share}");
+    }
+}
+
+#[test]
+fn whole_experts_change_no_draft() {
+    let name = "deepseek_v3";
+    let expected = generate(&mut drafting(name, &options(), 1, 1), prompts(name, 1.0), 9, 40);
+    let checkpoint = model_of(name).with_drafter(Some(&DrafterSource::Mtp)).unwrap();
+    for (spread, stages) in both_spreads(1).into_iter().zip([2, 1]) {
+        let mut driver = Driver::spread(&checkpoint, &options(), GroupShape { ranks: 2, stages, spread }).unwrap();
+        assert!(generate(&mut driver, prompts(name, 1.0), 9, 40) == expected, "{spread:?}");
     }
 }
 

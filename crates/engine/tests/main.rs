@@ -29,6 +29,7 @@ mod sparse;
 mod states;
 mod steps;
 mod updates;
+mod whole_experts;
 
 use std::collections::BTreeMap;
 use std::fs;

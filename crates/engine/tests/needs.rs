@@ -2,15 +2,21 @@
 
 use std::fs;
 
-use baton_engine::{ModelNeeds, ServingPlan};
+use baton_engine::{ModelNeeds, ServingPlan, Spread};
 use baton_fixtures::{Driver, Fixture};
 use baton_kv::KvType;
 use safetensors::SafeTensors;
 
 use crate::options;
 
-const PLAN: ServingPlan =
-    ServingPlan { ranks: 1, stages: 1, kv_type: KvType::Bf16, quantizes: false, max_length: None };
+const PLAN: ServingPlan = ServingPlan {
+    ranks: 1,
+    stages: 1,
+    spread: Spread::Slices,
+    kv_type: KvType::Bf16,
+    quantizes: false,
+    max_length: None,
+};
 
 #[test]
 fn the_configuration_gives_every_family_s_parameters_and_pages() {
@@ -51,4 +57,16 @@ fn a_real_model_s_weights_take_the_size_of_its_file() {
         let estimate = ModelNeeds::read(&folder, PLAN).unwrap().weight_bytes as f64;
         assert!((estimate / stored - 1.0).abs() < margin, "{estimate} for {stored} bytes");
     }
+}
+
+#[test]
+fn a_rank_with_whole_experts_needs_room_for_its_spares_and_perhaps_for_all_attention() {
+    let needs = |ranks, spread| {
+        let plan = ServingPlan { ranks, spread, max_length: Some(16), ..PLAN };
+        ModelNeeds::read(&Fixture::named("deepseek_v3").folder, plan).unwrap().rank_bytes
+    };
+    // One layer has 8 experts, of three matrices each.
+    let (expert_bytes, sliced) = (3 * 64 * 16 * 2, needs(4, Spread::Slices));
+    assert_eq!(needs(4, Spread::Experts { spares: 3 }), sliced + 3 * expert_bytes);
+    assert_eq!(needs(4, Spread::Sequences { spares: 1 }), needs(1, Spread::Slices) - 5 * expert_bytes);
 }

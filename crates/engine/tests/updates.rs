@@ -10,7 +10,7 @@ use std::thread;
 use baton_cuda_stand_in::Counters;
 use baton_engine::{
     Checkpoint, EngineOptions, Group, GroupShape, JoinToken, LocalRanks, MemoryParts, Quantize, RankConfig, Result,
-    SelfTest, Shard, hold_weights, run_rank,
+    SelfTest, Shard, Spread, hold_weights, run_rank,
 };
 use baton_fixtures::generated::GeneratedLlama;
 use baton_fixtures::{Driver, Fixture, Sequence, retrained};
@@ -236,7 +236,7 @@ fn neighbours_share_the_next_weights_and_the_last_to_change_frees_the_old_ones()
 }
 
 /// Starts a group whose ranks are threads, and otherwise all that they are in a worker.
-fn lead(folder: &Path, shape: GroupShape) -> Driver {
+pub fn lead(folder: &Path, shape: GroupShape) -> Driver {
     let (listener, token, options) = (TcpListener::bind("127.0.0.1:0").unwrap(), JoinToken::random(), options());
     for member in 0..shape.members() {
         let config = RankConfig {
@@ -261,7 +261,8 @@ fn lead(folder: &Path, shape: GroupShape) -> Driver {
 #[test]
 fn a_group_changes_on_every_rank_or_on_none_also_while_it_is_released() {
     let folder = Fixture::named("llama3").folder;
-    let (mut driver, next) = (lead(&folder, GroupShape { ranks: 2, stages: 2 }), successor(&folder));
+    let (mut driver, next) =
+        (lead(&folder, GroupShape { ranks: 2, stages: 2, spread: Spread::Slices }), successor(&folder));
     let before = behaviour(&mut driver);
     // Only the second stage misses this tensor, and the first would take the checkpoint.
     let damaged = Altered::of(next.path()).tensors(WEIGHTS, |tensors| drop(tensors.remove(DOWN)));

@@ -10,9 +10,9 @@ use baton_kv::KvType;
 use baton_protocol::{AdapterId, AdapterInfo, Chunk, RowOutput, Step, TileRows, TileSlice};
 
 use crate::blocks::{
-    ClassifierHead, DecoderLayer, ExpertLog, ForwardPass, ImageInputs, LayerInputs, LmHead, RotaryTables, ShardLinks,
-    StreamConnection, StreamReader, TextEncoder, TokenEmbedding, TokenPosition, VisionEncoder, load_input_norm,
-    start_streams,
+    ClassifierHead, DecoderLayer, ExpertLog, ForwardPass, ImageInputs, LayerInputs, LmHead, PassParts, RotaryTables,
+    ShardLinks, StreamConnection, StreamReader, TextEncoder, TokenEmbedding, TokenPosition, VisionEncoder, dispatch,
+    expert_copies, load_input_norm, start_streams,
 };
 use crate::config::{DecoderConfig, LayerConfig};
 use crate::drafter::{Drafter, ModelParts, Taps};
@@ -20,7 +20,8 @@ use crate::load_target::{LoadRecord, LoadTarget};
 use crate::loader::{LoadSummary, WeightLoader};
 use crate::lora::{LARGEST_RANK, LoraSet, LoraWeights};
 use crate::outputs::{OutputOrder, WantedOutputs, with_rows};
-use crate::scratch::{ModelScratch, ScratchBuffer, ScratchSlot};
+use crate::scratch::{ScratchBuffer, ScratchSlot};
+use crate::spread::{ExpertTable, ExpertWork, WholeExperts};
 use crate::{Checkpoint, Collective, Error, Result, Shard, Slice};
 
 /// Logits are computed for this many rows at a time, which bounds their memory.
@@ -41,7 +42,7 @@ impl BatchLimits {
 
 /// One shard of a model, loaded on a back end. Every call must be given that same back end.
 pub struct LoadedModel {
-    links: ShardLinks,
+    parts: PassParts,
     adapters: LoraSet,
     stack: LayerStack,
     /// Only the first stage of a model that takes images has the encoder.
@@ -49,9 +50,6 @@ pub struct LoadedModel {
     sees_images_whole: bool,
     /// Only the last stage has the drafter.
     drafter: Option<Drafter>,
-    scratch: ModelScratch,
-    low_rank: ScratchBuffer,
-    progress: Arc<AtomicU64>,
     /// The sample number of each chunk of the last step, if a chunk of the next may follow it.
     followable: Vec<Option<u32>>,
     record: LoadRecord,
@@ -160,15 +158,18 @@ impl LoadedModel {
         backend.prepare(&ModelShapes { step_rows: plan.batch.tokens(), attention: summary.attention })?;
         let own_layers = checkpoint.slice(plan.shard, plan.kv_type)?.layers;
         Ok(Self {
-            links: ShardLinks::new(plan.shard),
+            parts: PassParts {
+                links: ShardLinks::new(plan.shard),
+                experts: ExpertTable::new(plan.shard.experts, summary.experts),
+                scratch: summary.scratch.allocate(backend)?,
+                low_rank,
+                progress: backend.progress(),
+            },
             adapters: LoraSet::new(summary.targets, own_layers, checkpoint.config().decoder.layers.len()),
             stack,
             encoder,
             sees_images_whole: checkpoint.sees_images_whole(),
             drafter,
-            scratch: summary.scratch.allocate(backend)?,
-            low_rank,
-            progress: backend.progress(),
             followable: Vec::new(),
             record: LoadRecord { scratch: summary.scratch, ..record },
         })
@@ -179,7 +180,8 @@ impl LoadedModel {
     }
 
     /// Some weights are numbers in the blocks themselves, so the blocks change with the back end's matrices.
-    pub(crate) fn take_weights(&mut self, next: ModelBlocks) {
+    pub(crate) fn take_weights(&mut self, next: ModelBlocks, experts: Vec<WholeExperts>) {
+        self.parts.experts.take_weights(experts);
         self.stack = next.stack;
         if let Some((encoder, next)) = self.encoder.as_mut().zip(next.encoder) {
             encoder.take_weights(next);
@@ -191,7 +193,7 @@ impl LoadedModel {
 
     /// Connects this shard to the rest of its group. It blocks until every rank of the stage has called it.
     pub fn link(&mut self, backend: &mut dyn Backend, collective: Box<dyn Collective>) -> Result<()> {
-        self.links.link(backend, collective)
+        self.parts.links.link(backend, collective)
     }
 
     pub fn load_adapter(&mut self, backend: &mut dyn Backend, folder: &Path) -> Result<AdapterInfo> {
@@ -211,9 +213,37 @@ impl LoadedModel {
         self.followable.get(chunk).is_some_and(Option::is_some)
     }
 
-    /// Notes that a step was refused, so that the next cannot follow the one before that.
-    pub fn skip_step(&mut self) {
+    /// Notes that a step was refused, so that the next cannot follow the one before that. Ranks that were given other
+    /// steps still need this one's experts, as they would if it were idle.
+    pub fn skip_step(&mut self, backend: &mut dyn Backend) -> Result<()> {
         self.followable.clear();
+        let Self { parts, drafter, .. } = self;
+        if !parts.links.shard.has_own_rows() {
+            return Ok(());
+        }
+        let mut pass = parts.pass(backend);
+        finish_experts(&mut pass)?;
+        if drafter.is_some() { dispatch::serve_others(&mut pass) } else { Ok(()) }
+    }
+
+    /// Allocates the room for copies of experts. Call it once the weights are finished, and after they are resumed.
+    pub fn allocate_spares(&mut self, backend: &mut dyn Backend) -> Result<()> {
+        expert_copies::allocate_spares(backend, &mut self.parts.experts)
+    }
+
+    /// Stops using copies of experts. Every rank of the stage must call this between the same two steps.
+    pub fn forget_copies(&mut self) {
+        self.parts.experts.forget_copies();
+    }
+
+    /// The copies must have been forgotten.
+    pub fn free_spares(&mut self, backend: &mut dyn Backend) {
+        expert_copies::free_spares(backend, &mut self.parts.experts);
+    }
+
+    /// Returns `None` unless the shard's group holds whole experts.
+    pub fn expert_work(&self) -> Option<ExpertWork> {
+        self.parts.links.shard.experts.map(|_| self.parts.experts.work())
     }
 
     fn row_tokens(&self, step: &Step) -> Vec<RowToken> {
@@ -228,7 +258,7 @@ impl LoadedModel {
     }
 
     pub fn progress(&self) -> Arc<AtomicU64> {
-        self.progress.clone()
+        self.parts.progress.clone()
     }
 
     pub fn check_images(&self, chunk: &Chunk) -> Result<()> {
@@ -241,34 +271,17 @@ impl LoadedModel {
     }
 
     pub fn encode(&mut self, backend: &mut dyn Backend, slice: &TileSlice) -> Result<Option<TileRows>> {
-        let Self { encoder: Some(encoder), links, scratch, low_rank, progress, .. } = self else { return Ok(None) };
-        encoder.encode(
-            &mut ForwardPass {
-                backend,
-                links,
-                scratch,
-                progress,
-                low_rank: *low_rank,
-                adapted: Vec::new(),
-                tokens: Vec::new(),
-            },
-            slice,
-        )
+        let Self { encoder: Some(encoder), parts, .. } = self else {
+            return Ok(None);
+        };
+        encoder.encode(&mut parts.pass(backend), slice)
     }
 
     /// Submits a checked step to the back end.
     pub fn run(&mut self, backend: &mut dyn Backend, step: &Step) -> Result<OutputOrder> {
         let tokens = self.row_tokens(step);
-        let Self { links, adapters, scratch, low_rank, progress, .. } = self;
-        let mut pass = ForwardPass {
-            backend,
-            links,
-            scratch,
-            progress,
-            low_rank: *low_rank,
-            adapted: Vec::new(),
-            tokens: Vec::new(),
-        };
+        let Self { parts, adapters, .. } = self;
+        let mut pass = parts.pass(backend);
         let whole_images = |chunk| match &self.stack {
             LayerStack::Decoder(stack) if self.sees_images_whole => stack.images.rows(chunk, 0),
             _ => Vec::new(),
@@ -299,6 +312,7 @@ impl LoadedModel {
                 }
             }
         }
+        finish_experts(&mut pass)?;
         pass.backend.submit()?;
         // A drafter's samples take the place of the step's on the device.
         self.followable = if self.drafter.is_some() { Vec::new() } else { wanted.sample_numbers(step.chunks.len()) };
@@ -307,18 +321,26 @@ impl LoadedModel {
 
     /// Adds drafts to a step's outputs, if this shard has a drafter. No other step may have been submitted since.
     pub fn draft(&mut self, backend: &mut dyn Backend, step: &Step, outputs: &mut [Vec<RowOutput>]) -> Result<()> {
-        let Self { drafter: Some(drafter), links, scratch, low_rank, progress, .. } = self else { return Ok(()) };
-        let mut pass = ForwardPass {
-            backend,
-            links,
-            scratch,
-            progress,
-            low_rank: *low_rank,
-            adapted: Vec::new(),
-            tokens: Vec::new(),
+        let Self { drafter: Some(drafter), parts, .. } = self else {
+            return Ok(());
         };
-        drafter.draft(&mut pass, step, outputs)
+        let mut pass = parts.pass(backend);
+        drafter.draft(&mut pass, step, outputs)?;
+        if pass.links.shard.has_own_rows() {
+            // Other ranks may have longer chains. This is a step of the back end, so that a CPU gives its cores back.
+            pass.backend.begin(PageWork::default())?;
+            dispatch::serve_others(&mut pass)?;
+            pass.backend.submit()?;
+            pass.backend.complete()?;
+        }
+        Ok(())
     }
+}
+
+/// Ends a step as far as whole experts go.
+fn finish_experts(pass: &mut ForwardPass) -> Result<()> {
+    dispatch::serve_others(pass)?;
+    expert_copies::advance(pass.backend, pass.links, pass.experts)
 }
 
 impl DecoderStack {

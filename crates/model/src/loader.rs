@@ -10,6 +10,7 @@ use crate::ensure;
 use crate::formats::{self, StoredProjection};
 use crate::load_target::LoadTarget;
 use crate::scratch::{ScratchBuffer, ScratchPlan, ScratchSlot};
+use crate::spread::WholeExperts;
 use crate::stacked::StackedProjection;
 use crate::tensors::{Tensor, Tensors};
 use crate::{Checkpoint, Result, Shard, Slice};
@@ -73,6 +74,7 @@ pub struct LoadSummary {
     pub targets: Vec<AdapterTarget>,
     pub scratch: ScratchPlan,
     pub attention: Vec<HeadShape>,
+    pub experts: Vec<WholeExperts>,
 }
 
 pub struct WeightLoader<'a> {
@@ -92,6 +94,7 @@ pub struct WeightLoader<'a> {
     targets: Vec<AdapterTarget>,
     scratch: ScratchPlan,
     attention: Vec<HeadShape>,
+    experts: Vec<WholeExperts>,
 }
 
 impl<'a> WeightLoader<'a> {
@@ -111,6 +114,7 @@ impl<'a> WeightLoader<'a> {
             targets: Vec::new(),
             scratch: ScratchPlan::default(),
             attention: Vec::new(),
+            experts: Vec::new(),
         };
         let table = format!("{}.weight", checkpoint.config().decoder.embedding_name);
         loader.prefix = loader.prefix_of(&table, &DECODER_PREFIXES);
@@ -215,22 +219,25 @@ impl<'a> WeightLoader<'a> {
         StackedProjection::find(self.tensors, name, experts, shape)
     }
 
-    /// Makes a matrix of the `takes` of each expert in a stack, and returns them with their biases, end to end.
+    /// Makes a matrix of the `takes` of each `held` expert in a stack, and returns them with all biases, end to end.
     pub fn unstack(
         &mut self,
         mut stack: StackedProjection<'a>,
+        held: &Range<usize>,
         takes: &[Range<usize>],
         has_bias: bool,
     ) -> Result<(Vec<MatrixId>, Vec<f32>)> {
         let (mut matrices, mut biases) = (Vec::new(), Vec::new());
         for number in 0..stack.experts {
-            matrices.push(stack.with_expert(number, self.backend.reads_matrices(), |expert| {
+            let is_held = held.contains(&number);
+            matrices.extend(stack.with_expert(number, is_held && self.backend.reads_matrices(), |expert| {
                 if has_bias {
                     let bias = expert.bias()?;
                     takes.iter().for_each(|take| biases.extend_from_slice(&bias[take.clone()]));
                 }
                 let parts = takes.iter().map(|take| expert.part(self.quantization, take.clone()));
-                self.backend.load_matrix(&parts.collect::<Result<Vec<_>>>()?, self.storage)
+                let parts = parts.collect::<Result<Vec<_>>>()?;
+                is_held.then(|| self.backend.load_matrix(&parts, self.storage)).transpose()
             })?);
         }
         stack.all.tensors_read().for_each(|tensor| self.note_read(tensor));
@@ -359,6 +366,12 @@ impl<'a> WeightLoader<'a> {
         }
     }
 
+    /// Takes over a layer's whole experts, and returns their number among such layers.
+    pub fn holds(&mut self, experts: WholeExperts) -> usize {
+        self.experts.push(experts);
+        self.experts.len() - 1
+    }
+
     /// Refuses a layer with a tensor that nothing read.
     pub fn finish(self, model: &DecoderConfig, slice: &Slice) -> Result<LoadSummary> {
         let stored_layers = model.layers.len().saturating_add(model.draft_layers);
@@ -367,7 +380,12 @@ impl<'a> WeightLoader<'a> {
             layer.is_some_and(|layer| slice.layers.contains(&layer) || layer >= stored_layers)
         })?;
         self.tensors.release();
-        Ok(LoadSummary { targets: self.targets, scratch: self.scratch, attention: self.attention })
+        Ok(LoadSummary {
+            targets: self.targets,
+            scratch: self.scratch,
+            attention: self.attention,
+            experts: self.experts,
+        })
     }
 }
 

@@ -6,7 +6,7 @@ use baton_kernels::tile::PAGE_TOKENS;
 use baton_kv::{CacheKind, KvType};
 
 use crate::config::{ConfigFields, ModelConfig, WeightCount};
-use crate::{Result, Shard, Slice};
+use crate::{Result, Shard, Slice, Spread};
 
 /// A weight and its share of its block's scale take this many bits under `--quantize int8`.
 const INT8_BITS: f64 = 8.5;
@@ -17,6 +17,7 @@ const DENSE_BITS: f64 = 16.0;
 pub struct ServingPlan {
     pub ranks: usize,
     pub stages: usize,
+    pub spread: Spread,
     pub kv_type: KvType,
     pub quantizes: bool,
     pub max_length: Option<usize>,
@@ -42,17 +43,18 @@ pub struct ModelNeeds {
 
 impl ModelNeeds {
     pub fn read(folder: &Path, plan: ServingPlan) -> Result<Self> {
-        let ServingPlan { ranks, stages, kv_type, .. } = plan;
+        let ServingPlan { ranks, stages, spread, kv_type, .. } = plan;
+        let first = Shard::member(0, ranks, stages, spread);
         let mut config = ModelConfig::read(folder)?;
         config.serve_context(plan.max_length);
         let max_length = config.max_length(plan.max_length)?;
         config.check_quantize(plan.quantizes)?;
-        config.vision.as_ref().map_or(Ok(()), |vision| vision.check_ranks(ranks))?;
+        config.vision.as_ref().map_or(Ok(()), |vision| vision.check_ranks(first.ranks))?;
 
         let whole = Slice::new(&config.decoder, Shard::WHOLE, kv_type)?;
         let mut rank_page_bytes = 0;
         for member in 0..ranks * stages {
-            let shard = Shard { rank: member % ranks, ranks, stage: member / ranks, stages };
+            let shard = Shard::member(member, ranks, stages, spread);
             rank_page_bytes = rank_page_bytes.max(Slice::new(&config.decoder, shard, kv_type)?.layout.page_bytes());
         }
         let groups = whole.cache.groups;
@@ -68,6 +70,12 @@ impl ModelNeeds {
         // A quantized checkpoint may leave any projection dense, which only the size of its tensors shows.
         let stored_bytes = if config.quantization.is_some() { stored_bytes(folder)? } else { None };
         let weight_bytes = stored_bytes.unwrap_or((bits / 8.0) as u64);
+        let (all_experts, own_experts) = first.experts.map_or((0, 0), |share| {
+            let bytes = |weights: f64| (weights * projection_bits / 8.0) as u64;
+            let own = WeightCount::routed(&config, |count| count.div_ceil(ranks) + share.spares);
+            (bytes(WeightCount::routed(&config, |count| count)), bytes(own))
+        });
+        let own_weights = (weight_bytes.saturating_sub(all_experts) / first.ranks as u64).saturating_add(own_experts);
         Ok(Self {
             takes_images: config.vision.is_some(),
             model_type: config.model_type,
@@ -77,9 +85,7 @@ impl ModelNeeds {
             may_be_more: config.quantization.is_some() && stored_bytes.is_none(),
             token_bytes: (growing * whole.layout.page_bytes() / PAGE_TOKENS) as u64,
             sequence_bytes: pages.saturating_mul(whole.layout.page_bytes() as u64),
-            rank_bytes: pages
-                .saturating_mul(rank_page_bytes as u64)
-                .saturating_add(weight_bytes / (ranks * stages) as u64),
+            rank_bytes: pages.saturating_mul(rank_page_bytes as u64).saturating_add(own_weights / stages as u64),
         })
     }
 }

@@ -29,6 +29,10 @@ pub enum ScratchSlot {
     Chosen,
     /// What a router reads, and then the experts' result, while `Delta` holds that of the dense block beside them.
     Beside,
+    /// The inputs that a rank's whole experts are given.
+    Dispatched,
+    /// The outputs that come back from whole experts.
+    Combined,
     /// The experts that each layer chose, in a step that asks for them.
     ExpertLog,
     /// The per-layer embeddings, which last through all layers.

@@ -10,6 +10,29 @@ use crate::config::{
 };
 use crate::{Error, Result, ensure};
 
+/// A rank has at most this many spares in each layer, which bounds the time that placing a layer takes.
+pub const MOST_SPARE_EXPERTS: usize = 64;
+
+/// How the ranks of a stage divide its layers. Each has room for copies of `spares` more experts in each layer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Spread {
+    /// Each has a slice of every projection.
+    #[default]
+    Slices,
+    /// Each has some of the routed experts whole, and a slice of all else.
+    Experts { spares: usize },
+    /// Each has some of the routed experts and all else whole, and runs sequences of its own.
+    Sequences { spares: usize },
+}
+
+/// A rank's place among those that share out a stage's experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ExpertShare {
+    pub rank: usize,
+    pub ranks: usize,
+    pub spares: usize,
+}
+
 /// One member of a group of `stages` pipeline stages with `ranks` tensor-parallel ranks each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Shard {
@@ -17,10 +40,33 @@ pub struct Shard {
     pub ranks: usize,
     pub stage: usize,
     pub stages: usize,
+    /// This is set if it holds whole experts. A member with sequences of its own is then the only tensor-parallel rank.
+    pub experts: Option<ExpertShare>,
 }
 
 impl Shard {
-    pub const WHOLE: Self = Self { rank: 0, ranks: 1, stage: 0, stages: 1 };
+    pub const WHOLE: Self = Self { rank: 0, ranks: 1, stage: 0, stages: 1, experts: None };
+
+    /// Members are numbered stage by stage.
+    pub fn member(member: usize, ranks: usize, stages: usize, spread: Spread) -> Self {
+        let sliced = Self { rank: member % ranks, ranks, stage: member / ranks, stages, experts: None };
+        let experts = |spares| Some(ExpertShare { rank: sliced.rank, ranks, spares });
+        match spread {
+            Spread::Experts { spares } if ranks > 1 => Self { experts: experts(spares), ..sliced },
+            Spread::Sequences { spares } if ranks > 1 => Self { rank: 0, ranks: 1, experts: experts(spares), ..sliced },
+            _ => sliced,
+        }
+    }
+
+    /// Returns its place among the members of its stage, and their number.
+    pub fn peer(&self) -> (usize, usize) {
+        self.experts.map_or((self.rank, self.ranks), |experts| (experts.rank, experts.ranks))
+    }
+
+    /// Tells whether the others of its stage are given other steps.
+    pub fn has_own_rows(&self) -> bool {
+        self.peer().1 > self.ranks
+    }
 
     pub fn is_first_stage(&self) -> bool {
         self.stage == 0
@@ -42,7 +88,7 @@ pub(crate) fn share(count: usize, index: usize, parts: usize) -> Range<usize> {
 }
 
 /// Returns the index of the [`share`] that holds an item.
-fn owner(count: usize, item: usize, parts: usize) -> usize {
+pub(crate) fn owner(count: usize, item: usize, parts: usize) -> usize {
     ((item + 1) * parts - 1) / count
 }
 
@@ -100,11 +146,12 @@ pub struct Slice {
 
 impl Slice {
     pub(crate) fn new(model: &DecoderConfig, shard: Shard, kv_type: KvType) -> Result<Self> {
-        let Shard { rank, ranks, stage, stages } = shard;
+        let Shard { rank, ranks, stage, stages, experts } = shard;
         ensure!(rank < ranks && stage < stages, Unsupported, "a group has no member {shard:?}");
         let layers = model.layers.len();
         ensure!(stages <= layers, Unsupported, "--pp {stages} is more than the model's {layers} layers");
         check_ranks(model, ranks)?;
+        experts.map_or(Ok(()), |share| check_experts(model, share))?;
 
         let cells = model.cells();
         let heads = HeadSlice::new(model.first_attention(), cells, rank, ranks).heads;
@@ -176,6 +223,15 @@ fn check_ranks(model: &DecoderConfig, ranks: usize) -> Result<()> {
     Ok(())
 }
 
+fn check_experts(model: &DecoderConfig, ExpertShare { ranks, spares, .. }: ExpertShare) -> Result<()> {
+    let experts = model.layers.iter().filter_map(|layer| Some(layer.experts()?.count)).min().unwrap_or(0);
+    ensure!(experts > 0, Unsupported, "the model has no experts, which --expert-parallel and --dp-attention need");
+    ensure!(ranks <= experts, Unsupported, "--tp {ranks} is more than the model's {experts} experts");
+    let most = MOST_SPARE_EXPERTS.min(experts - experts / ranks);
+    ensure!(spares <= most, Unsupported, "--spare-experts {spares} is more than the {most} that a rank could use");
+    Ok(())
+}
+
 /// Lists the periods at which a stage may begin, and then their number. A layer stays with the one that it reads from.
 fn cuts(model: &DecoderConfig, cache: &CachePlan) -> Vec<usize> {
     let source = |layer: usize| model.layers[layer].attention()?.source_layer();
@@ -192,11 +248,15 @@ fn cuts(model: &DecoderConfig, cache: &CachePlan) -> Vec<usize> {
 
 /// A shard's links to the rest of its group. Calls block, and fail with [`Error::Peer`](crate::Error::Peer).
 ///
-/// Every member is given every step, in the same order, so calls match up without tags.
+/// Every member is given a step whenever the others are, so calls match up without tags.
 pub trait Collective: Send {
     /// Gathers among the ranks of this stage. Rank `r` comes with `bytes[parts[r]]`, and every rank leaves with all
     /// parts.
     fn all_gather(&mut self, bytes: &mut [u8], parts: &[Range<usize>]) -> Result<()>;
+
+    /// Trades among the ranks of this stage. Each other rank `r` gets `outgoing[r]`, and fills `incoming[r]`. Ranks that
+    /// have nothing for each other need not wait for each other.
+    fn all_to_all(&mut self, outgoing: &[&[u8]], incoming: &mut [&mut [u8]]) -> Result<()>;
 
     /// Sends to the same rank of the next stage.
     fn send(&mut self, bytes: &[u8]) -> Result<()>;

@@ -10,6 +10,7 @@ use baton_kernels::{Backend, StagedMatrices, View, WeightStage};
 use crate::config::ConfigFields;
 use crate::forward::{LoadPlan, LoadedModel, ModelBlocks};
 use crate::load_target::{LoadRecord, LoadTarget, StagedSoFar, misfit};
+use crate::spread::WholeExperts;
 use crate::{Checkpoint, DrafterInfo, DrafterSource, Error, Result, ensure};
 
 /// A refusal names at most this many settings.
@@ -29,6 +30,7 @@ pub struct ModelRecipe {
 /// A successor that is ready, and no longer depends on its files.
 pub struct StagedModel {
     blocks: ModelBlocks,
+    experts: Vec<WholeExperts>,
     matrices: StagedMatrices,
     constants: Vec<(View, Vec<f32>)>,
     fingerprint: String,
@@ -76,7 +78,7 @@ impl ModelRecipe {
             return Err(misfit());
         }
         let (matrices, fingerprint) = stage.finish(&|| checkpoint.fingerprint().to_owned())?;
-        Ok(StagedModel { blocks, matrices, constants: staged.constants, fingerprint })
+        Ok(StagedModel { blocks, experts: summary.experts, matrices, constants: staged.constants, fingerprint })
     }
 }
 
@@ -89,7 +91,7 @@ impl StagedModel {
     pub fn replace(self, model: &mut LoadedModel, backend: &mut dyn Backend) -> Result<()> {
         self.constants.iter().try_for_each(|(view, values)| backend.write(values, *view))?;
         backend.replace_matrices(self.matrices, &model.progress())?;
-        model.take_weights(self.blocks);
+        model.take_weights(self.blocks, self.experts);
         Ok(())
     }
 }

@@ -18,7 +18,7 @@ use crate::inbox::{EngineInbox, EngineMessage};
 const STOP_MARGIN: Duration = Duration::from_secs(5);
 
 fn shape(args: &WorkerArgs) -> GroupShape {
-    GroupShape { ranks: args.engine.tp, stages: args.engine.pp }
+    GroupShape { ranks: args.engine.tp, stages: args.engine.pp, spread: Default::default() }
 }
 
 fn join_token(args: &WorkerArgs, secret: &str) -> JoinToken {
@@ -163,7 +163,7 @@ mod tests {
         let copies = |family: &str, ranks, stages, local_ranks| {
             let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/models/fixtures");
             let checkpoint = Checkpoint::open(fixtures.join(family)).unwrap();
-            pool_copies(&checkpoint, GroupShape { ranks, stages }, local_ranks).unwrap()
+            pool_copies(&checkpoint, GroupShape { ranks, stages, spread: Default::default() }, local_ranks).unwrap()
         };
         assert_eq!([copies("llama3", 2, 1, 2), copies("llama3", 2, 2, 4), copies("llama3", 4, 1, 4)], [1.0, 1.0, 2.0]);
         assert_eq!(copies("llama3", 2, 1, 1), 0.5);

@@ -18,7 +18,7 @@ pub struct HeldWeights {
 
 impl HeldWeights {
     pub fn new(flags: &EngineArgs, folders: &ModelFolders) -> Self {
-        let shape = GroupShape { ranks: flags.tp, stages: flags.pp };
+        let shape = GroupShape { ranks: flags.tp, stages: flags.pp, spread: Default::default() };
         let is_held = !flags.private_weights && flags.weights_dir.is_none();
         let shards = (0..shape.members()).map(|member| shape.shard(member)).filter(|_| is_held).collect();
         Self { folders: folders.clone(), shards, quantize: flags.quantize, isa: flags.isa, files: Mutex::default() }

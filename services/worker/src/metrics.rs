@@ -1,7 +1,9 @@
 //! A worker's Prometheus metrics.
 
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use baton_engine::{ExpertMeter, ExpertWork};
 use baton_protocol::{Load, Role, TransferTotals};
 use baton_sched::WorkerCounters;
 use baton_wire::internal::WorkerInfo;
@@ -33,6 +35,7 @@ pub struct WorkerMetrics {
     embedding_cache_bytes: Gauge,
     embedding_bytes: Family<WorkerLabels, Counter>,
     encoder_calls: Family<WorkerLabels, Counter>,
+    experts: Arc<OnceLock<ExpertMeter>>,
 }
 
 impl Default for WorkerMetrics {
@@ -48,11 +51,16 @@ impl Default for WorkerMetrics {
             embedding_cache_bytes: Gauge::default(),
             embedding_bytes: totals("direction", &[("sent", 0), ("received", 0)]),
             encoder_calls: totals("result", &[("done", 0), ("failed", 0)]),
+            experts: Arc::default(),
         }
     }
 }
 
 impl WorkerMetrics {
+    pub fn watch_experts(&self, meter: ExpertMeter) {
+        self.experts.get_or_init(|| meter);
+    }
+
     pub fn step(&self, time: Duration) {
         self.step_seconds.observe(time.as_secs_f64());
     }
@@ -172,12 +180,31 @@ impl WorkerMetrics {
         let help = "Time from a transfer's last page being ready to the receiver's acknowledgement";
         registry.register("transfer_seconds", help, self.transfer_seconds.clone());
         registry.register("transfer_failures", "Transfers that broke or were damaged", self.transfer_failures.clone());
+        if let Some(ranks) = self.experts.get().map(ExpertMeter::read).filter(|ranks| !ranks.is_empty()) {
+            register_experts(&mut registry, &ranks);
+        }
 
         let mut text = String::new();
         // Writing to a string cannot fail.
         let _ = prometheus_client::encoding::text::encode(&mut text, &registry);
         text
     }
+}
+
+fn register_experts(registry: &mut Registry, ranks: &[ExpertWork]) {
+    let [slots, busiest, loaded]: [Family<WorkerLabels, Counter>; 3] = Default::default();
+    let copies = Family::<WorkerLabels, Gauge>::default();
+    for (rank, work) in ranks.iter().enumerate() {
+        let labels = vec![("rank", rank.to_string())];
+        slots.get_or_create(&labels).inc_by(work.slots);
+        busiest.get_or_create(&labels).inc_by(work.busiest_slots);
+        loaded.get_or_create(&labels).inc_by(work.copies_loaded);
+        copies.get_or_create(&labels).set(work.copies as i64);
+    }
+    registry.register("expert_slots", "Visits of tokens to the rank's experts", slots);
+    registry.register("expert_busiest_slots", "The visits to its stage's busiest rank, layer by layer", busiest);
+    registry.register("expert_copies", "Copies of hot experts that the rank holds", copies);
+    registry.register("expert_copies_loaded", "Copies of hot experts that the rank has received", loaded);
 }
 
 fn totals(label: &'static str, values: &[(&str, u64)]) -> Family<WorkerLabels, Counter> {

@@ -112,6 +112,7 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     );
     let grammars = GrammarEngine::new(&files, info.vocab_size, &generation.eos_ids)?;
     status.watch(worker.clone(), engine.progress());
+    status.metrics().watch_experts(engine.expert_meter());
     let reader = CheckpointReader {
         folder: weights_folder,
         spool: spool.clone(),

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::thread;
 
-use baton_engine::{Checkpoint, Engine, EngineInfo, EngineOptions, Result, TileEmbeddings};
+use baton_engine::{Checkpoint, Engine, EngineInfo, EngineOptions, GroupShape, Result, Spread, TileEmbeddings};
 use baton_kv::{BlockTable, PageId};
 use baton_media::{Processor, TileRun};
 use baton_protocol::{
@@ -34,6 +34,8 @@ pub struct Driver {
     engines: Vec<Box<dyn Engine>>,
     processor: Option<Processor>,
     sees_images_whole: bool,
+    /// If ranks have sequences of their own, this is their number in a stage.
+    own_row_ranks: Option<usize>,
 }
 
 impl Driver {
@@ -46,23 +48,29 @@ impl Driver {
     }
 
     pub fn of(checkpoint: &Checkpoint, options: &EngineOptions, ranks: usize, stages: usize) -> Result<Self> {
+        Self::spread(checkpoint, options, GroupShape { ranks, stages, spread: Spread::Slices })
+    }
+
+    pub fn spread(checkpoint: &Checkpoint, options: &EngineOptions, shape: GroupShape) -> Result<Self> {
+        let GroupShape { ranks, stages, .. } = shape;
         if ranks * stages == 1 {
             return Ok(Self::over(baton_engine::load(checkpoint, options)?, checkpoint));
         }
         let (processor, sees_images_whole) = (checkpoint.image_processor(), checkpoint.sees_images_whole());
-        let members = crate::threads::connect(ranks, stages);
+        let members = crate::threads::connect(shape);
         let load = |links: crate::threads::Channels| {
-            let colocated_index = links.shard.stage * ranks + links.shard.rank;
+            let colocated_index = links.shard.stage * ranks + links.shard.peer().0;
             let options = EngineOptions { colocated: ranks * stages, colocated_index, ..options.clone() };
             baton_engine::load_shard(checkpoint, &options, links.shard, Box::new(links))
         };
-        Ok(Self { engines: on_threads(members, load)?, processor, sees_images_whole })
+        let own_row_ranks = shape.shard(0).has_own_rows().then_some(ranks);
+        Ok(Self { engines: on_threads(members, load)?, processor, sees_images_whole, own_row_ranks })
     }
 
     /// Drives an engine that has loaded the checkpoint, such as the leader of a group.
     pub fn over(engine: Box<dyn Engine>, checkpoint: &Checkpoint) -> Self {
         let (processor, sees_images_whole) = (checkpoint.image_processor(), checkpoint.sees_images_whole());
-        Self { engines: vec![engine], processor, sees_images_whole }
+        Self { engines: vec![engine], processor, sees_images_whole, own_row_ranks: None }
     }
 
     pub fn info(&self) -> &EngineInfo {
@@ -115,7 +123,21 @@ impl Driver {
         Ok(())
     }
 
+    /// Gives each rank of every stage a step of its own, and returns what those of the last stage answer.
+    pub fn step_each(&mut self, steps: &[Step]) -> Vec<Result<Vec<Vec<RowOutput>>>> {
+        let run = |(engine, step): (&mut Box<dyn Engine>, &Step)| {
+            Ok(engine.submit(step.clone()).and_then(|()| engine.complete()))
+        };
+        let mut answers = on_threads(self.engines.iter_mut().zip(steps.iter().cycle()), run).unwrap();
+        answers.split_off(answers.len() - steps.len())
+    }
+
+    /// If ranks have sequences of their own, the last one gets the step and the others are idle.
     pub fn step(&mut self, step: &Step) -> Result<Vec<Vec<RowOutput>>> {
+        if let Some(ranks) = self.own_row_ranks {
+            let steps = [vec![Step::default(); ranks - 1], vec![step.clone()]].concat();
+            return self.step_each(&steps).into_iter().try_fold(Vec::new(), |_, answer| answer);
+        }
         let run = |engine: &mut Box<dyn Engine>| engine.submit(step.clone()).and_then(|()| engine.complete());
         if let [engine] = &mut self.engines[..] {
             return run(engine);

@@ -78,6 +78,19 @@ impl Collective for RankLinks {
         trade(&mut trades)
     }
 
+    fn all_to_all(&mut self, outgoing: &[&[u8]], incoming: &mut [&mut [u8]]) -> Result<()> {
+        let first = self.member - self.member % self.shape.ranks;
+        let mut trades = Vec::new();
+        for (other, link) in self.links.range_mut(first..first + self.shape.ranks) {
+            trades.push(Trade {
+                link,
+                outgoing: outgoing[other - first],
+                incoming: std::mem::take(&mut incoming[other - first]),
+            });
+        }
+        trade(&mut trades)
+    }
+
     fn send(&mut self, bytes: &[u8]) -> Result<()> {
         self.trade_with(self.member + self.shape.ranks, bytes, &mut [])
     }

@@ -20,6 +20,7 @@ use super::storage::RankPages;
 use super::weights::GroupUpdater;
 use super::{GroupShape, JoinToken, LocalRanks, lost};
 use crate::engine::{Engine, EngineInfo, WeightUpdater, check_idle, check_resident};
+use crate::expert_meter::ExpertMeter;
 
 type StepOutcome = std::result::Result<Vec<Vec<RowOutput>>, String>;
 
@@ -250,6 +251,10 @@ impl Engine for Group {
 
     fn progress(&self) -> Arc<AtomicU64> {
         self.shared.progress.clone()
+    }
+
+    fn expert_meter(&self) -> ExpertMeter {
+        self.shared.expert_meter.clone()
     }
 
     fn submit(&mut self, step: Step) -> Result<()> {

@@ -11,12 +11,14 @@ use baton_transport::{RankAgents, ReportCallback, TransferCommand};
 use parking_lot::Mutex;
 
 use super::protocol::{self, HEARTBEAT_INTERVAL, LeaderCommand, RankReply};
+use crate::expert_meter::ExpertMeter;
 
 pub struct LeaderLinks {
     streams: Vec<TcpStream>,
     /// This is held while a command is written, so that no other is written into the middle of it.
     writing: Mutex<()>,
     pub progress: Arc<AtomicU64>,
+    pub expert_meter: ExpertMeter,
     /// This is set before any rank is given a transfer.
     on_report: OnceLock<ReportCallback>,
     /// Only the first failure is kept, since the others follow from it.
@@ -26,8 +28,8 @@ pub struct LeaderLinks {
 
 impl LeaderLinks {
     pub fn new(streams: Vec<TcpStream>, on_failure: Box<dyn Fn(&str) + Send + Sync>) -> Self {
-        let (writing, progress, on_report, failure) = Default::default();
-        Self { streams, writing, progress, on_report, failure, on_failure }
+        let (writing, progress, expert_meter, on_report, failure) = Default::default();
+        Self { streams, writing, progress, expert_meter, on_report, failure, on_failure }
     }
 
     pub fn has_failed(&self) -> bool {
@@ -93,6 +95,7 @@ impl LeaderLinks {
                     self.progress.fetch_add(count.saturating_sub(progress), Ordering::Relaxed);
                     progress = count;
                 }
+                Ok(RankReply::Experts(work)) => self.expert_meter.record(member, work),
                 Ok(RankReply::Transfer(report)) => match self.on_report.get() {
                     Some(on_report) => on_report(report),
                     None => return format!("rank {member} spoke out of turn"),

@@ -17,7 +17,7 @@ mod weights;
 
 use std::fmt::Display;
 
-use baton_model::{Error, Shard};
+use baton_model::{Error, Shard, Spread};
 use serde::{Deserialize, Serialize};
 
 pub use launch::{LocalRanks, RankConfig};
@@ -25,11 +25,12 @@ pub use leader::Group;
 pub use meter::StepMeter;
 pub use rank::run_rank;
 
-/// `stages` pipeline stages of `ranks` tensor-parallel ranks each. Members are numbered stage by stage.
+/// `stages` pipeline stages of `ranks` ranks each. Members are numbered stage by stage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GroupShape {
     pub ranks: usize,
     pub stages: usize,
+    pub spread: Spread,
 }
 
 impl GroupShape {
@@ -38,7 +39,7 @@ impl GroupShape {
     }
 
     pub fn shard(self, member: usize) -> Shard {
-        Shard { rank: member % self.ranks, ranks: self.ranks, stage: member / self.ranks, stages: self.stages }
+        Shard::member(member, self.ranks, self.stages, self.spread)
     }
 }
 

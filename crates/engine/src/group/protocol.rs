@@ -5,6 +5,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use baton_model::ExpertWork;
 use baton_protocol::{AdapterId, MemoryParts, RowOutput, TileRows, TileSlice};
 use baton_transport::{TransferCommand, TransferReport};
 use serde::de::DeserializeOwned;
@@ -64,6 +65,8 @@ pub enum LeaderCommand {
 pub enum RankReply {
     /// The engine's progress counter.
     Heartbeat(u64),
+    /// A rank that holds whole experts sends this with each heartbeat.
+    Experts(ExpertWork),
     Loaded(Box<EngineInfo>),
     Transfer(TransferReport),
     /// Only the last stage's first rank gives outputs. An error means that the step was refused.

@@ -19,6 +19,7 @@ use super::runner::RankRunner;
 use super::storage::serve_slices;
 use super::weights::serve_weights;
 use super::{JoinToken, RankConfig, lost};
+use crate::expert_meter::ExpertMeter;
 
 /// How many commands are read ahead of the one being run. Beyond that, the leader's writes wait.
 const READ_AHEAD: usize = 64;
@@ -26,8 +27,9 @@ const READ_AHEAD: usize = 64;
 /// What a rank's threads share.
 struct RankShared {
     leader: Mutex<TcpStream>,
-    /// These two are set once the model is loaded.
+    /// These three are set once the model is loaded.
     progress: OnceLock<Arc<AtomicU64>>,
+    expert_meter: OnceLock<ExpertMeter>,
     agent: OnceLock<TransferAgent>,
 }
 
@@ -45,7 +47,8 @@ fn leader_lost(error: io::Error) -> Error {
 pub fn run_rank(config: RankConfig) -> Result<()> {
     let (leader, group) = join(&config)?;
     let writer = Mutex::new(leader.try_clone().map_err(leader_lost)?);
-    let shared = Arc::new(RankShared { leader: writer, progress: OnceLock::new(), agent: OnceLock::new() });
+    let (progress, expert_meter, agent) = Default::default();
+    let shared = Arc::new(RankShared { leader: writer, progress, expert_meter, agent });
     let (commands, queue) = mpsc::sync_channel(READ_AHEAD);
     // The leader waits for the answer to each folder.
     let (to_prepare, folders) = mpsc::channel();
@@ -76,7 +79,8 @@ pub fn run_rank(config: RankConfig) -> Result<()> {
     });
     loop {
         let progress = shared.progress.get().map_or(0, |count| count.load(Ordering::Relaxed));
-        let heartbeat = shared.reply(&RankReply::Heartbeat(progress));
+        let experts = shared.expert_meter.get().and_then(|meter| meter.read().pop()).map(RankReply::Experts);
+        let heartbeat = experts.iter().chain([&RankReply::Heartbeat(progress)]).try_for_each(|it| shared.reply(it));
         // The outcome comes first, since a heartbeat fails once the leader has said to stop.
         if let Ok(outcome) = finished.recv_timeout(HEARTBEAT_INTERVAL) {
             return outcome;
@@ -110,6 +114,7 @@ fn load_and_serve(
     let checkpoint = checkpoint.with_drafter(config.drafter.as_ref())?;
     let engine = crate::load_shard(&checkpoint, &config.options, shard, Box::new(links))?;
     shared.progress.get_or_init(|| engine.progress());
+    shared.expert_meter.get_or_init(|| engine.expert_meter());
 
     let memory = engine.memory().expect("a rank has one device");
     // The transport's threads must not wait for the leader. A leg has two reports, and the scheduler bounds the legs.

@@ -1,77 +1,104 @@
-//! Loads and runs the routed experts of a layer. Every rank holds its share of each expert's outputs.
+//! Loads and runs the routed experts of a layer. A rank holds a slice of each, or some of them whole.
+
+use std::ops::Range;
 
 use baton_kernels::{Activation, MatrixId, View};
 
-use super::ForwardPass;
 use super::mlp::{activate, projections};
-use crate::Result;
+use super::{ForwardPass, dispatch};
 use crate::config::MoeConfig;
 use crate::loader::WeightLoader;
-use crate::scratch::{ScratchBuffer, ScratchSlot};
+use crate::scratch::ScratchSlot;
+use crate::shard::share;
+use crate::spread::{ExpertBuffers, ExpertMatrices, WholeExperts};
+use crate::{Result, Shard};
 
-/// Each expert's matrix for one projection, and their biases end to end, if they have any.
+/// The held experts' matrices for one projection, and all experts' biases end to end, if they have any.
 type LoadedProjection = (Vec<MatrixId>, Vec<f32>);
 
-struct ExpertProjection {
-    matrices: Vec<MatrixId>,
-    /// This has a row for each expert.
-    bias: Option<View>,
-}
-
-impl ExpertProjection {
-    fn new(loader: &mut WeightLoader, (matrices, biases): LoadedProjection) -> Result<Self> {
-        let bias = if biases.is_empty() { None } else { Some(loader.constant(&biases)?) };
-        Ok(Self { bias: bias.map(|bias| bias.reshape(matrices.len(), biases.len() / matrices.len())), matrices })
-    }
-}
-
-pub struct RoutedExperts {
-    first: ExpertProjection,
-    activation: Activation,
-    last: ExpertProjection,
-    top_k: usize,
-    /// These three hold a row's choices side by side.
-    projected: ScratchBuffer,
-    activated: ScratchBuffer,
-    outputs: ScratchBuffer,
+pub enum RoutedExperts {
+    Sliced(Box<SlicedExperts>),
+    /// This is the layer's number in the rank's table. The table has the experts, since other ranks' rows need them too.
+    Whole(usize),
 }
 
 impl RoutedExperts {
     /// `width` is that of an expert's input and output.
     pub fn load(loader: &mut WeightLoader, name: &str, width: usize, config: &MoeConfig) -> Result<Self> {
-        let [first, last] = match load_stacked(loader, name, width, config)? {
-            Some(loaded) => loaded,
-            None => load_numbered(loader, name, width, config)?,
+        let (shard, MoeConfig { count, expert, .. }, top_k) = (loader.shard, config, config.routing.top_k);
+        let (count, activation, capacity) = (*count, expert.activation, loader.rows.saturating_mul(top_k));
+        let (held, spares) = shard.experts.map_or((0..count, 0), |it| (share(count, it.rank, it.ranks), it.spares));
+        let cut = if shard.experts.is_some() { Shard { rank: 0, ranks: 1, ..shard } } else { shard };
+        loader.shard = cut;
+        let loaded = load_stacked(loader, name, width, config, &held).transpose();
+        let loaded = loaded.unwrap_or_else(|| load_numbered(loader, name, width, config, &held));
+        loader.shard = shard;
+        let [first, last] = loaded?.map(|projection| with_bias(loader, projection, count, &held, spares));
+        let projections = [first?, last?];
+
+        let own_middle = cut.share(expert.intermediate).len();
+        let mut buffer = |slot, columns| loader.buffer_of(slot, capacity, columns);
+        let buffers = ExpertBuffers {
+            projected: buffer(ScratchSlot::Projected, expert.projections.sides() * own_middle).bf16(),
+            activated: buffer(ScratchSlot::Activated, expert.intermediate).bf16(),
+            outputs: buffer(ScratchSlot::Wide, cut.share(width).len()),
         };
-        let (expert, top_k) = (config.expert, config.routing.top_k);
-        let (own_width, own_middle) = (loader.shard.share(width).len(), loader.shard.share(expert.intermediate).len());
-        Ok(Self {
-            first: ExpertProjection::new(loader, first)?,
-            activation: expert.activation,
-            last: ExpertProjection::new(loader, last)?,
-            top_k,
-            projected: loader.buffer(ScratchSlot::Projected, top_k * expert.projections.sides() * own_middle).bf16(),
-            activated: loader.buffer(ScratchSlot::Activated, top_k * expert.intermediate).bf16(),
-            outputs: loader.buffer(ScratchSlot::Wide, top_k * own_width),
-        })
+        if shard.experts.is_none() {
+            return Ok(Self::Sliced(SlicedExperts { top_k, activation, projections, buffers }.into()));
+        }
+        let [dispatched, combined] = [ScratchSlot::Dispatched, ScratchSlot::Combined].map(|slot| buffer(slot, width));
+        let whole = WholeExperts { count, top_k, activation, projections, capacity, buffers, dispatched, combined };
+        Ok(Self::Whole(loader.holds(whole)))
     }
 
     /// Computes this rank's share of the weighted sum of the experts that the back end has chosen.
     pub fn run(&self, pass: &mut ForwardPass, input: View, own_output: View) -> Result<()> {
-        let (rows, top_k) = (input.rows, self.top_k);
-        let [projected, activated, outputs] = [self.projected, self.activated, self.outputs]
-            .map(|buffer| pass.view(buffer, rows).reshape(rows * top_k, buffer.columns / top_k));
+        match self {
+            Self::Sliced(experts) => experts.run(pass, input, own_output),
+            Self::Whole(layer) => dispatch::run(pass, *layer, input, own_output),
+        }
+    }
+}
+
+/// A rank's share of the outputs of every expert.
+pub struct SlicedExperts {
+    top_k: usize,
+    activation: Activation,
+    projections: [ExpertMatrices; 2],
+    buffers: ExpertBuffers,
+}
+
+impl SlicedExperts {
+    fn run(&self, pass: &mut ForwardPass, input: View, own_output: View) -> Result<()> {
+        let ([first, last], ExpertBuffers { projected, activated, outputs }) = (&self.projections, self.buffers);
+        let [projected, activated, outputs] =
+            [projected, activated, outputs].map(|buffer| pass.view(buffer, input.rows * self.top_k));
         let own = pass.own(activated);
-        if projected.columns > own.columns && self.first.bias.is_none() {
-            pass.backend.gated_expert_matmul(input, &self.first.matrices, self.activation, projected, own)?;
+        if projected.columns > own.columns && first.bias.is_none() {
+            pass.backend.gated_expert_matmul(input, &first.matrices, self.activation, projected, own)?;
             pass.gather_shares(activated)?;
         } else {
-            pass.backend.expert_matmul(input, &self.first.matrices, self.first.bias, projected)?;
+            pass.backend.expert_matmul(input, &first.matrices, first.bias, projected)?;
             activate(pass, projected, self.activation, activated)?;
         }
-        pass.backend.expert_matmul(activated, &self.last.matrices, self.last.bias, outputs)?;
+        pass.backend.expert_matmul(activated, &last.matrices, last.bias, outputs)?;
         Ok(pass.backend.mix_experts(outputs, own_output)?)
     }
+}
+
+/// Puts the biases of the `held` experts on the back end, with room for those of the spares.
+fn with_bias(
+    loader: &mut WeightLoader,
+    (matrices, all_biases): LoadedProjection,
+    count: usize,
+    held: &Range<usize>,
+    spares: usize,
+) -> Result<ExpertMatrices> {
+    let (rows, columns) = (held.len() + spares, all_biases.len() / count);
+    let mut biases = all_biases[held.start * columns..held.end * columns].to_vec();
+    biases.resize(rows * columns, 0.0);
+    let bias = if biases.is_empty() { None } else { Some(loader.constant(&biases)?.reshape(rows, columns)) };
+    Ok(ExpertMatrices { matrices, bias, all_biases })
 }
 
 /// Returns `None` if the checkpoint does not stack its experts. Most families are published both ways.
@@ -80,6 +107,7 @@ fn load_stacked(
     name: &str,
     width: usize,
     config: &MoeConfig,
+    held: &Range<usize>,
 ) -> Result<Option<[LoadedProjection; 2]>> {
     let MoeConfig { count, expert, interleaved, .. } = *config;
     let (middle, sides) = (expert.intermediate, expert.projections.sides());
@@ -96,7 +124,10 @@ fn load_stacked(
     let own = loader.share(first_name, middle)?;
     let takes: Vec<_> = (0..sides).map(|side| own.within(side * middle, sides * middle).take).collect();
     let own_outputs = loader.share(last_name, width)?.take;
-    Ok(Some([loader.unstack(first, &takes, expert.bias)?, loader.unstack(last, &[own_outputs], expert.bias)?]))
+    Ok(Some([
+        loader.unstack(first, held, &takes, expert.bias)?,
+        loader.unstack(last, held, &[own_outputs], expert.bias)?,
+    ]))
 }
 
 fn load_numbered(
@@ -104,6 +135,7 @@ fn load_numbered(
     name: &str,
     width: usize,
     config: &MoeConfig,
+    held: &Range<usize>,
 ) -> Result<[LoadedProjection; 2]> {
     let (expert, mut loaded) = (&config.expert, <[LoadedProjection; 2]>::default());
     // The matrices come in the order of stacked ones, so that either kind of checkpoint can replace the other.
@@ -112,7 +144,12 @@ fn load_numbered(
             let (first, last) = projections(loader, &format!("{name}.{number}"), expert)?;
             let (parts, inputs) =
                 if is_last { (vec![loader.share(last, width)?], expert.intermediate) } else { (first, width) };
-            matrices.push(loader.matrix(&parts, inputs, loader.storage)?);
+            if held.contains(&number) {
+                matrices.push(loader.matrix(&parts, inputs, loader.storage)?);
+            } else {
+                // This checks another rank's expert, and keeps its tensors from being refused as unread.
+                parts.iter().try_for_each(|part| loader.stored(part, inputs).map(drop))?;
+            }
             if expert.bias {
                 biases.extend(loader.biases(&parts)?);
             }

@@ -1,14 +1,16 @@
 //! Holds the blocks that all families are built from.
 //!
 //! Each block cuts its own slice of the weights. Every projection is split by outputs and its results are gathered, so
-//! no sum crosses ranks and the bits do not depend on their number.
+//! no sum crosses ranks and the bits do not depend on their number. Only routed experts may be held whole instead.
 
 mod attention;
 mod classifier;
 mod compressed;
 mod convolution;
 mod dense_and_moe;
+pub mod dispatch;
 mod encoder;
+pub mod expert_copies;
 mod expert_log;
 mod experts;
 mod gqa;
@@ -36,7 +38,7 @@ pub use image_inputs::ImageInputs;
 pub use layer::DecoderLayer;
 pub use layer_inputs::LayerInputs;
 pub use links::ShardLinks;
-pub use pass::{ForwardPass, WriteMode};
+pub use pass::{ForwardPass, PassParts, WriteMode};
 pub use rotary::{RotaryTables, TokenPosition};
 pub use streams::{StreamConnection, StreamReader, load_input_norm, start_streams};
 pub use text_encoder::TextEncoder;

@@ -1,6 +1,7 @@
 //! Gives the blocks what they work with during one forward pass.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use baton_kernels::{Backend, Epilogue, Norm, RowToken, View};
@@ -11,6 +12,7 @@ use crate::loader::Linear;
 use crate::lora::LoraWeights;
 use crate::scratch::{ModelScratch, ScratchBuffer};
 use crate::shard::share;
+use crate::spread::ExpertTable;
 
 /// What a block does with the values already in its output.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -20,9 +22,27 @@ pub enum WriteMode {
     Add(f32),
 }
 
+/// What all of a model's passes work with.
+pub struct PassParts {
+    pub links: ShardLinks,
+    pub experts: ExpertTable,
+    pub scratch: ModelScratch,
+    pub progress: Arc<AtomicU64>,
+    pub low_rank: ScratchBuffer,
+}
+
+impl PassParts {
+    pub fn pass<'a>(&'a mut self, backend: &'a mut dyn Backend) -> ForwardPass<'a> {
+        let Self { links, experts, scratch, progress, low_rank } = self;
+        let (low_rank, adapted, tokens) = (*low_rank, Vec::new(), Vec::new());
+        ForwardPass { backend, links, experts, scratch, progress, low_rank, adapted, tokens }
+    }
+}
+
 pub struct ForwardPass<'a> {
     pub backend: &'a mut dyn Backend,
     pub links: &'a mut ShardLinks,
+    pub experts: &'a mut ExpertTable,
     pub scratch: &'a ModelScratch,
     pub progress: &'a AtomicU64,
     /// Holds the output of an adapter's first factor.

@@ -38,6 +38,13 @@ impl WeightCount {
         count
     }
 
+    /// Counts the routed experts' weights, if `held` of a layer's experts are held.
+    pub fn routed(config: &ModelConfig, held: impl Fn(usize) -> usize) -> f64 {
+        let width = |experts: &MoeConfig| experts.latent.map_or(config.decoder.hidden, |latent| latent.width);
+        let layers = config.decoder.layers.iter().filter_map(LayerConfig::experts);
+        layers.map(|experts| held(experts.count) as f64 * mlp(&experts.expert, width(experts))).sum()
+    }
+
     pub fn total(self) -> f64 {
         self.projections + self.head + self.others
     }

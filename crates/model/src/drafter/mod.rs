@@ -114,7 +114,7 @@ impl Drafter {
             ..SequenceRows::new(chain.position() + link, 1, &chain.chunk.tables)
         });
         let sequences: Vec<_> = sequences.collect();
-        pass.backend.expect_repeats(sequences.len() <= MOST_REPLAYED_ROWS);
+        pass.backend.expect_repeats(sequences.len() <= MOST_REPLAYED_ROWS && pass.links.shard.experts.is_none());
         pass.backend.begin(PageWork { sequences: &sequences, ..PageWork::default() })?;
 
         let residual = pass.view(self.residual, specs.len());

@@ -64,6 +64,7 @@ impl FromArgMatches for ModelArgs {
             plan: ServingPlan {
                 ranks: size("tp").unwrap_or(1),
                 stages: size("pp").unwrap_or(1),
+                spread: Default::default(),
                 kv_type: *given.get_one("kv_type").expect("it has a default"),
                 quantizes: given.contains_id("quantize"),
                 max_length: size("max_model_len"),
