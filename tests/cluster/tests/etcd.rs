@@ -16,7 +16,7 @@ async fn call(etcd: &Etcd, path: &str, body: &Value) -> Value {
 }
 
 /// Each worker's key, value and lease, as this member has them even while etcd has no leader.
-async fn records(etcd: &Etcd) -> Vec<[Value; 3]> {
+pub async fn records(etcd: &Etcd) -> Vec<[Value; 3]> {
     let mut range = worker_keys();
     range["serializable"] = true.into();
     let found = call(etcd, "kv/range", &range).await["kvs"].as_array().cloned().unwrap_or_default();

@@ -14,6 +14,7 @@ mod doctor;
 mod download;
 mod drafters;
 mod drain;
+mod encoders;
 mod engines;
 mod etcd;
 mod fairness;

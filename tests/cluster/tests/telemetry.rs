@@ -15,10 +15,10 @@ use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status};
 
-const TRACEPARENT: &str = "00-abababababababababababababababab-cdcdcdcdcdcdcdcd-01";
+pub const TRACEPARENT: &str = "00-abababababababababababababababab-cdcdcdcdcdcdcdcd-01";
 
 #[derive(Clone, Default)]
-struct Receiver {
+pub struct Receiver {
     spans: Arc<Mutex<Vec<Span>>>,
     services: Arc<Mutex<BTreeSet<String>>>,
 }
@@ -41,7 +41,7 @@ impl TraceService for Receiver {
 
 impl Receiver {
     /// Gives its URL too.
-    fn start() -> (Self, String) {
+    pub fn start() -> (Self, String) {
         let (receiver, incoming) = (Self::default(), TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap());
         let url = format!("http://{}", incoming.local_addr().unwrap());
         tokio::spawn(Server::builder().serve_with_incoming(TraceServiceServer::new(receiver.clone()), incoming));
@@ -49,7 +49,7 @@ impl Receiver {
     }
 
     /// Each span as `parent > name`.
-    fn edges(&self) -> BTreeSet<String> {
+    pub fn edges(&self) -> BTreeSet<String> {
         let spans = self.spans.lock().unwrap();
         let name_of = |id: &[u8]| spans.iter().find(|span| span.span_id == id).map(|span| span.name.as_str());
         let edge = |span: &Span| {
