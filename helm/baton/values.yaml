@@ -13,7 +13,7 @@ reasoningParser: ""
 
 # Workers of another version under the same served name, as in docs/operate/releases.md. Run `baton rollout hold` first,
 # or they take requests as soon as they are ready. Each role has one replica, and otherwise the values of the model's own
-# workers; `workers`, `prefill` and `decode` here win over those.
+# workers; `workers` and the roles here win over those.
 canary:
   enabled: false
   # Empty for the model's own.
@@ -22,7 +22,7 @@ canary:
   weightVersion: ""
 
 # More models behind the same endpoint, each with workers of its own; `model` may then be empty. Each takes the seven
-# values above, `revision`, and `workers`, `prefill` and `decode`, which win over those below. For example:
+# values above, `revision`, `workers` and the roles, which win over those below. For example:
 #   coder: {model: Qwen/Qwen2.5-Coder-7B-Instruct, servedModelName: coder, decode: {replicas: 4}}
 models: {}
 
@@ -118,7 +118,7 @@ behindGateway:
   # NetworkPolicy peers that may read them.
   subscribers: []
 
-# For both roles. `prefill` and `decode` take the same keys, and theirs win.
+# For all roles. `prefill`, `decode` and `encoder` take the same keys, and theirs win.
 workers:
   settings: {}
   env: []
@@ -134,7 +134,8 @@ workers:
   gpuResource: nvidia.com/gpu
   runtimeClassName: ""
   # The node's own network, for RoCE without a second interface. A node then holds one pod of each role, on the ports
-  # 8002-8004 for prefill and 8012-8014 for decode. No network policy covers these pods, and etcd's admits any address.
+  # 8002-8004 for prefill, 8012-8014 for decode and 8022-8023 for encoders. No network policy covers these pods, and
+  # etcd's admits any address.
   hostNetwork: false
   # One worker is tp x pp processes, spread equally over `hosts` pods.
   tp: 1
@@ -164,6 +165,13 @@ decode:
   replicas: 1
   # The target is requests that wait for pages or a place on each worker.
   autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 8, target: 2}
+
+# Workers that encode images, video and audio for the others, as in docs/operate/encoders.md. Each is one process with at
+# most one of `gpus`, whatever `workers` says of groups.
+encoder:
+  replicas: 0
+  # The target is open calls on each encoder.
+  autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 8, target: 16}
 
 # After SIGTERM, how long streams get to finish or move. Grace periods follow from it.
 drainSeconds: 25

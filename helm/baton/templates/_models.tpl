@@ -18,13 +18,14 @@ those of `models`. A canary adds "canary-" to its model's prefix. Takes (list $ 
 {{- $names := dict }}
 {{- range $model := values $out }}
   {{- $roles := dict }}
-  {{- range $role := list "prefill" "decode" }}
+  {{- range $role := list "prefill" "decode" "encoder" }}
     {{- $values := dict }}
     {{- range list $.Values.workers (get $.Values $role) $model.workers (get $model $role) }}
       {{- $values = mergeOverwrite $values (deepCopy (. | default dict)) }}
     {{- end }}
     {{- $_ := set $roles $role $values }}
   {{- end }}
+  {{- include "baton.settleEncoder" (list $roles $.Values.encoder $model.encoder) }}
   {{- $settings := $roles.decode.settings | default dict }}
   {{- include "baton.checkPairing" $roles }}
   {{- $served := get $settings "served-model-name" | default $model.servedModelName | default $settings.model | default $model.model }}
@@ -60,20 +61,44 @@ those of `models`. A canary adds "canary-" to its model's prefix. Takes (list $ 
   {{- range list $canary.workers (get $canary $role) }}{{ $values = mergeOverwrite $values (deepCopy (. | default dict)) }}{{ end }}
   {{- $_ := set $roles $role $values }}
 {{- end }}
+{{- include "baton.settleEncoder" (list $roles $canary.encoder) }}
 {{- include "baton.checkPairing" $roles }}
 {{- $revision := $canary.revision | default (empty $canary.model | ternary $model.revision "") }}
 {{- $_ := merge $out (dict "model" ($canary.model | default $model.model) "revision" $revision "roles" $roles
   "name" $model.name "servedModelName" $model.names) (pick $canary "weightVersion") }}
 {{- end }}
 
-{{/* Takes the values of both roles. */}}
+{{/*
+Drops the encoder from ROLES if it has no pods, and otherwise what it has inherited about groups. Takes (list ROLES OWN...),
+where each OWN is values that were given for the encoder alone.
+*/}}
+{{- define "baton.settleEncoder" -}}
+{{- $roles := first . }}{{ $values := $roles.encoder | default dict }}
+{{- if not (or $values.replicas ($values.autoscaling).enabled) }}
+  {{- $_ := unset $roles "encoder" }}
+{{- else }}
+  {{- range $own := compact (rest .) }}
+    {{- $counts := pick $own "tp" "pp" "hosts" "gpus" | values | concat (pick ($own.settings | default dict) "tp" "pp" "group-hosts" | values) }}
+    {{- range $counts }}{{ if gt (int .) 1 }}{{ fail "an encoder runs on one device; raise encoder.replicas in place of tp, pp, hosts or gpus" }}{{ end }}{{ end }}
+  {{- end }}
+  {{- $values = omit $values "expertParallel" "dpAttention" "spareExperts" }}
+  {{- $_ := set $values "settings" (omit ($values.settings | default dict) "tp" "pp" "group-hosts" "expert-parallel" "dp-attention" "spare-experts") }}
+  {{- $_ := set $values "autoscaling" ($values.autoscaling | default dict) }}
+  {{- $_ := set $roles "encoder" (mergeOverwrite $values (dict "tp" 1 "pp" 1 "hosts" 1 "gpus" (min 1 (int $values.gpus)))) }}
+{{- end }}
+{{- end }}
+
+{{/* Takes the values of the roles. */}}
 {{- define "baton.checkPairing" -}}
 {{- $roles := . }}{{ $settings := $roles.decode.settings | default dict }}
-{{- if ne (get ($roles.prefill.settings | default dict) "kv-type" | default "bf16") (get $settings "kv-type" | default "bf16") }}
-  {{- fail "prefill and decode workers cannot pair with different settings.kv-type; set it under workers" }}
-{{- end }}
-{{- if ne (eq (get ($roles.prefill.settings | default dict) "speculate") "mtp") (eq (get $settings "speculate") "mtp") }}
-  {{- fail "prefill and decode workers cannot pair unless both have settings.speculate=mtp; set it under workers" }}
+{{- range $role, $values := omit $roles "decode" }}
+  {{- $theirs := $values.settings | default dict }}
+  {{- if ne (get $theirs "kv-type" | default "bf16") (get $settings "kv-type" | default "bf16") }}
+    {{- fail (print $role " and decode workers cannot pair with different settings.kv-type; set it under workers") }}
+  {{- end }}
+  {{- if ne (eq (get $theirs "speculate") "mtp") (eq (get $settings "speculate") "mtp") }}
+    {{- fail (print $role " and decode workers cannot pair unless both have settings.speculate=mtp; set it under workers") }}
+  {{- end }}
 {{- end }}
 {{- end }}
 

@@ -3,8 +3,8 @@
 {{- $ := first . }}{{ $model := index . 1 }}{{ $role := index . 2 }}{{ $component := index . 3 }}{{ $group := last . }}
 {{- $values := get $model.roles $role }}
 {{- $hub := $.Values.hub }}{{ $cache := $.Values.cache }}{{ $rdma := $.Values.rdma }}
-{{- /* On the node's network, the two roles must be able to share a node. */}}
-{{- $port := and $values.hostNetwork (eq $role "decode") | not | ternary 8002 8012 }}
+{{- /* On the node's network, the roles must be able to share a node. */}}
+{{- $port := empty $values.hostNetwork | ternary 8002 (get (dict "prefill" 8002 "decode" 8012 "encoder" 8022) $role) }}
 {{- $flags := dict "model" $model.model "served-model-name" ($model.servedModelName | default "")
   "revision" ($model.revision | default "") "role" $role "port" $port "metrics-port" (add $port 1)
   "tp" $values.tp "pp" $values.pp "transport" $.Values.transport "rdma-devices" (join "," $rdma.devices)

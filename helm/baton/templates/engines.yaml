@@ -11,6 +11,7 @@
 {{- end }}
 {{- $models := dict }}{{ include "baton.models" (list $ $models) }}{{ $model := get $models "" }}
 {{- /* Without prefill pods, each decode pod runs whole requests. */}}
+{{- if $model.roles.encoder }}{{ fail "encoder.replicas needs Baton's own workers" }}{{ end }}
 {{- $isSplit := gt (int $model.roles.prefill.replicas) 0 }}
 {{- range $role := $isSplit | ternary (list "prefill" "decode") (list "decode") }}
 {{- $values := get $model.roles $role }}

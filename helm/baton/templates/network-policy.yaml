@@ -71,7 +71,7 @@ spec:
       from: {{ toJson . }}
 {{- end }}
 {{- $models := dict }}{{ include "baton.models" (list . $models) }}{{ $onNode := false }}
-{{- range values $models }}{{ $onNode = or $onNode .roles.prefill.hostNetwork .roles.decode.hostNetwork }}{{ end }}
+{{- range values $models }}{{ $onNode = or $onNode .roles.prefill.hostNetwork .roles.decode.hostNetwork (.roles.encoder).hostNetwork }}{{ end }}
 {{- if and $onNode (not .Values.etcd.external.urls) }}
 ---
 # A worker on the node's network calls from an address that no selector matches. etcd still wants its certificate.

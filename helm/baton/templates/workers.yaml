@@ -3,8 +3,9 @@
 {{- if not (include "baton.engineKind" .) }}
 {{- $models := dict }}{{ include "baton.models" (list . $models) }}
 {{- range $prefix, $model := $models }}
-{{- range $role, $queue := dict "prefill" "baton_worker_prefill_backlog_tokens" "decode" "baton_worker_requests_waiting_for_capacity" }}
-{{- $component := print $prefix $role }}{{ $values := get $model.roles $role }}
+{{- $queues := dict "prefill" "baton_worker_prefill_backlog_tokens" "decode" "baton_worker_requests_waiting_for_capacity" "encoder" "baton_worker_requests_running" }}
+{{- range $role, $values := $model.roles }}
+{{- $component := print $prefix $role }}{{ $queue := get $queues $role }}
 {{- /* A setting wins over the value of the same meaning, so the checks and the pods follow it too. */}}
 {{- $settings := $values.settings | default dict }}
 {{- range $flag, $key := dict "tp" "tp" "pp" "pp" "group-hosts" "hosts" }}
@@ -27,7 +28,7 @@
 {{- if and $values.gpus (ne (mul $values.gpus $values.hosts) (mul $values.tp $values.pp)) }}
   {{- fail (printf "%s: gpus times hosts must equal tp times pp" $component) }}
 {{- end }}
-{{- if and $.Values.cache.hostMemory (not (include "baton.requestsGpus" $values)) }}{{ fail (printf "%s: cache.hostMemory needs gpus" $component) }}{{ end }}
+{{- if and $.Values.cache.hostMemory (ne $role "encoder") (not (include "baton.requestsGpus" $values)) }}{{ fail (printf "%s: cache.hostMemory needs gpus" $component) }}{{ end }}
 {{- if eq (int $values.hosts) 1 }}
 ---
 apiVersion: apps/v1
