@@ -20,6 +20,7 @@ mod graphs;
 mod hybrids;
 mod identity;
 mod images;
+mod media_only;
 mod needs;
 mod quantized;
 mod qwen_vision;
