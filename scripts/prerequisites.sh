@@ -29,8 +29,10 @@ need_packages() {
         command -v sudo >/dev/null || die "run this as root first: apt-get install ${missing[*]}"
         as_root=(sudo)
     fi
-    "${as_root[@]}" apt-get update -qq
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+    # apt fails if another is running, and two stages of CI may be.
+    flock --close "$root/scripts" "${as_root[@]}" apt-get update -qq
+    flock --close "$root/scripts" "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq --no-install-recommends "${missing[@]}"
 }
 
 # A C compiler for the TLS library, protoc for etcd's client, and Rust.

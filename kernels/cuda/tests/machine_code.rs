@@ -93,6 +93,7 @@ fn sm_90_is_pipelined_and_the_compiler_reports_no_spill() {
 }
 
 #[test]
+#[ignore = "compiles every kernel four more times; `.ci/run other_gpus` runs it"]
 fn other_gpus_are_pipelined_without_spills() {
     for capability in [80, 89, 100, 120] {
         println!("sm_{capability}");
