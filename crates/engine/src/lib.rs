@@ -23,6 +23,7 @@ pub use baton_protocol::MemoryParts;
 pub use device::{run_gpu_self_test, usable_gpus};
 pub use engine::{Engine, EngineInfo, WeightUpdater};
 pub use expert_meter::ExpertMeter;
+pub use group::{AgreedChanges, LeaderEvent, LeaderLine, Lockstep, LockstepLeader, LockstepMember, RankStatus};
 pub use group::{Group, GroupShape, JoinToken, LocalRanks, RankConfig, StepMeter, run_rank};
 pub use options::{Device, EngineOptions, KvCapacity, Quantize};
 pub use sharing::hold_weights;

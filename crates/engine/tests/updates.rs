@@ -247,6 +247,7 @@ pub fn lead(folder: &Path, shape: GroupShape) -> Driver {
             reports: false,
             model: folder.into(),
             drafter: None,
+            draft: None,
             options: options.clone(),
             transport: TransportConfig { kind: TransportKind::Tcp, ..TransportConfig::default() },
         };

@@ -65,6 +65,8 @@ pub struct RankConfig {
     pub reports: bool,
     pub model: PathBuf,
     pub drafter: Option<baton_model::DrafterSource>,
+    /// Only a rank that has its own sequences runs a draft model.
+    pub draft: Option<PathBuf>,
     pub options: EngineOptions,
     /// If it advertises no address, the rank listens where it reaches the leader from.
     pub transport: baton_transport::TransportConfig,

@@ -143,7 +143,7 @@ impl Group {
 
 /// Takes one connection for each member, and tells them all where the others are. Returns the connections, and the
 /// token for further ones.
-fn admit(
+pub fn admit(
     shape: GroupShape,
     listener: &TcpListener,
     token: JoinToken,
@@ -162,7 +162,7 @@ fn admit(
                 *place = Some((stream, greeting.address));
                 continue;
             }
-            _ => "its --tp and --pp differ",
+            _ => "its --tp, --pp or flags for experts differ",
         };
         let _ = protocol::send(&stream, &LeaderCommand::Refused(refusal.into()), &[]);
     }
@@ -191,7 +191,7 @@ fn admit_storage(
 }
 
 /// Describes the group from its ranks. They must agree, and the group has as many pages as the rank with the fewest.
-fn combine(infos: &[EngineInfo], shape: GroupShape, kv_type: KvType) -> std::result::Result<EngineInfo, String> {
+pub fn combine(infos: &[EngineInfo], shape: GroupShape, kv_type: KvType) -> std::result::Result<EngineInfo, String> {
     let mut all = infos[0].clone();
     for (member, info) in infos.iter().enumerate() {
         for (field, ours, theirs) in

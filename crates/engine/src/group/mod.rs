@@ -8,6 +8,8 @@ mod delta;
 mod launch;
 mod leader;
 mod links;
+mod lockstep;
+mod lockstep_messages;
 mod meter;
 mod protocol;
 mod rank;
@@ -22,6 +24,8 @@ use serde::{Deserialize, Serialize};
 
 pub use launch::{LocalRanks, RankConfig};
 pub use leader::Group;
+pub use lockstep::{AgreedChanges, LeaderEvent, LeaderLine, Lockstep, LockstepLeader, LockstepMember};
+pub use lockstep_messages::RankStatus;
 pub use meter::StepMeter;
 pub use rank::run_rank;
 

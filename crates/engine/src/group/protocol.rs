@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::delta::PackedStep;
+use super::lockstep_messages::{LockstepCommand, LockstepReply};
 use super::{GroupShape, JoinToken};
 use crate::EngineInfo;
 
@@ -59,6 +60,7 @@ pub enum LeaderCommand {
     Commit(String),
     Release(MemoryParts),
     Resume(MemoryParts),
+    Lockstep(LockstepCommand),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -80,6 +82,7 @@ pub enum RankReply {
     Committed,
     /// What is released now, and why that is not what was asked for.
     Memory(MemoryParts, Option<String>),
+    Lockstep(LockstepReply),
 }
 
 pub fn send(stream: &TcpStream, message: &impl Serialize, payload: &[u8]) -> io::Result<()> {

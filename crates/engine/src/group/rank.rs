@@ -39,7 +39,7 @@ impl RankShared {
     }
 }
 
-fn leader_lost(error: io::Error) -> Error {
+pub fn leader_lost(error: io::Error) -> Error {
     lost("lost the group's leader", error)
 }
 
@@ -146,16 +146,16 @@ fn load_and_serve(
 }
 
 /// What a rank has once its group has formed.
-struct JoinedGroup {
-    greeting: Greeting,
-    listener: TcpListener,
-    roster: Vec<SocketAddr>,
-    token: JoinToken,
+pub struct JoinedGroup {
+    pub greeting: Greeting,
+    pub listener: TcpListener,
+    pub roster: Vec<SocketAddr>,
+    pub token: JoinToken,
 }
 
 /// Asks until a leader admits this rank. One that refuses it may be about to be replaced: an upgrade goes host by
 /// host, and moves on only while the new ones stay up.
-fn join(config: &RankConfig) -> Result<(TcpStream, JoinedGroup)> {
+pub fn join(config: &RankConfig) -> Result<(TcpStream, JoinedGroup)> {
     let (deadline, mut said) = (Instant::now() + JOIN_TIMEOUT, String::new());
     loop {
         let error = match TcpStream::connect(&config.leader) {

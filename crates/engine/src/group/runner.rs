@@ -68,6 +68,7 @@ impl<'a> RankRunner<'a> {
             | LeaderCommand::Prepare(_)
             | LeaderCommand::Refused(_)
             | LeaderCommand::Transfer(_)
+            | LeaderCommand::Lockstep(_)
             | LeaderCommand::Stop
             | LeaderCommand::Failed(_) => Err(lost("the leader", "it spoke out of turn")),
         }
