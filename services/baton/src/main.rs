@@ -67,7 +67,8 @@ enum Cli {
 impl Cli {
     /// Whether another process of Baton started this one.
     fn is_child(&self) -> bool {
-        matches!(self, Self::Rank { .. }) || matches!(self, Self::Worker(worker) if worker.parent.is_some())
+        matches!(self, Self::Rank { .. })
+            || matches!(self, Self::Worker(worker) if worker.parent.or(worker.rank_of).is_some())
     }
 }
 

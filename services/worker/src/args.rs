@@ -1,9 +1,10 @@
 //! A worker's flags.
 
+use std::ffi::OsString;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use baton_engine::{Checkpoint, Device, DrafterSource, Isa, Quantize, SelfTest};
+use baton_engine::{Checkpoint, Device, DrafterSource, GroupShape, Isa, Quantize, RankConfig, SelfTest};
 use baton_kv::KvType;
 use baton_protocol::{Role, check_weights_label};
 use baton_sched::WritePolicy;
@@ -12,6 +13,8 @@ use baton_transport::{PortRange, TransportConfig, TransportKind};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
 use serde_json::{Map, Value};
+
+use crate::shape::ShapeFlags;
 
 #[derive(Args, Clone, Debug)]
 pub struct WorkerArgs {
@@ -23,7 +26,7 @@ pub struct WorkerArgs {
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
     pub host: IpAddr,
-    /// The gRPC port; 0 takes a free one
+    /// The gRPC port; 0 takes a free one. With --dp-attention, a host's ranks take this one and the next
     #[arg(long, default_value_t = 0)]
     pub port: u16,
     /// The host, or host and port, at which others reach this worker [default: where it listens]
@@ -35,7 +38,7 @@ pub struct WorkerArgs {
     /// How many hosts share the ranks of --tp and --pp equally; run this command on each
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(1024), help_heading = "Device")]
     pub group_hosts: usize,
-    /// Which of those hosts this is, from 0. Host 0 leads, and registers as the one worker
+    /// Which of those hosts this is, from 0. Host 0 leads
     #[arg(long, default_value_t = 0, value_name = "I", help_heading = "Device")]
     pub group_index: usize,
     /// Host 0's address, and the port on which it waits for the others
@@ -46,9 +49,9 @@ pub struct WorkerArgs {
     pub group_revision: Option<String>,
     #[command(flatten)]
     pub engine: EngineArgs,
-    /// For `baton rank`, so that a group's processes log alike.
+    /// This program's arguments for each of the worker's ranks.
     #[arg(skip)]
-    pub rank_flags: Vec<String>,
+    pub rank_command: Vec<OsString>,
 }
 
 impl WorkerArgs {
@@ -65,6 +68,7 @@ impl WorkerArgs {
                 "an encoder runs on one device; start more in place of --tp or --pp"
             );
             (flags.cache_dir, flags.cache_redis, flags.cache_host_memory, flags.adapters) = Default::default();
+            (flags.expert_parallel, flags.dp_attention, flags.spare_experts) = Default::default();
         }
         Ok(self)
     }
@@ -97,6 +101,10 @@ impl ModelFolders {
         let own = (flags.speculate.as_deref() == Some("mtp")).then_some(DrafterSource::Mtp);
         let drafter = own.or_else(|| DrafterSource::in_folder(speculation.as_deref()?));
         Self { model, draft: speculation.filter(|_| drafter.is_none()), drafter, max_length: flags.max_model_len }
+    }
+
+    pub(crate) fn of_rank(RankConfig { model, draft, drafter, options, .. }: &RankConfig) -> Self {
+        Self { model: model.clone(), draft: draft.clone(), drafter: drafter.clone(), max_length: options.max_length }
     }
 
     /// Opens the model with its drafter.
@@ -161,6 +169,15 @@ pub struct EngineArgs {
     /// Split the layers into this many pipeline stages
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(64), help_heading = "Device")]
     pub pp: usize,
+    /// Give each rank of --tp whole experts, in place of a slice of every expert
+    #[arg(long, help_heading = "Device")]
+    pub expert_parallel: bool,
+    /// Give each rank of --tp its own sequences and KV, as a worker of its own. This implies --expert-parallel
+    #[arg(long, help_heading = "Device")]
+    pub dp_attention: bool,
+    /// With whole experts, how many copies of hot ones each rank may hold in each layer
+    #[arg(long, default_value_t = 0, value_name = "N", help_heading = "Device")]
+    pub spare_experts: usize,
     /// Use a lower instruction set than the best: avx512-vnni, avx512, avx2, neon-dotprod, neon or portable
     #[arg(long, help_heading = "Device")]
     pub isa: Option<Isa>,
@@ -238,6 +255,11 @@ pub struct EngineArgs {
 }
 
 impl EngineArgs {
+    pub fn shape(&self) -> anyhow::Result<GroupShape> {
+        let Self { tp, pp, expert_parallel, dp_attention, spare_experts, .. } = *self;
+        ShapeFlags { tp, pp, expert_parallel, dp_attention, spare_experts }.shape()
+    }
+
     /// The hub name or folder of the draft model or EAGLE-3 head, if `--speculate` names one.
     pub fn speculation_model(&self) -> Option<&str> {
         self.speculate.as_deref().filter(|&name| !matches!(name, "ngram" | "mtp"))

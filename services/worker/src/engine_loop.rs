@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use baton_engine::Engine;
+use baton_engine::{Engine, Lockstep};
 use baton_protocol::{Load, Outcome, PageCounts, Report, Role};
 use baton_sched::{ConnectionId, WorkerAction, WorkerCore, WorkerInput, WorkerJobId};
 use baton_wire::internal::AdminReply;
@@ -32,6 +32,8 @@ const MESSAGES_PER_TURN: usize = 1024;
 pub struct EngineLoop {
     pub core: WorkerCore,
     pub engine: Box<dyn Engine>,
+    /// Only a rank of `--dp-attention` has this.
+    pub lockstep: Option<Lockstep>,
     pub transfers: Transfers,
     pub adapters: AdapterLoader,
     pub grammars: GrammarThreads,
@@ -53,18 +55,19 @@ pub struct EngineLoop {
 impl EngineLoop {
     /// Returns after a drain, or when the engine can run no more steps.
     pub fn run(mut self) -> Result<()> {
-        while !self.core.has_stopped() {
+        while !self.has_ended() {
             self.take_waiting_messages()?;
             self.grammars.end_overdue(&mut self.core);
             self.core.expire(self.inbox.now());
+            self.share_state();
             self.follow_record()?;
             while self.start_step()? {}
-            let step_time = self.complete_step()?;
+            let step_time = if self.submitted.is_empty() { self.serve_other_ranks()? } else { self.complete_step()? };
             self.report();
             if step_time.is_some() {
                 self.take_awaited_messages()?;
             }
-            if !self.encode_images(step_time)? && step_time.is_none() && !self.core.has_stopped() {
+            if !self.encode_images(step_time)? && step_time.is_none() && self.may_sleep() {
                 let now = self.inbox.now();
                 self.take_message(self.core.next_deadline(now).unwrap_or(Duration::MAX).min(now + IDLE_TURN))?;
             }
@@ -73,10 +76,37 @@ impl EngineLoop {
         Ok(())
     }
 
+    fn has_ended(&self) -> bool {
+        self.core.has_stopped() && self.lockstep.as_ref().is_none_or(Lockstep::have_all_stopped)
+    }
+
+    fn may_sleep(&self) -> bool {
+        !self.has_ended() && !self.lockstep.as_ref().is_some_and(Lockstep::is_expected)
+    }
+
+    /// Tells the core and the other ranks what each must know of the other.
+    fn share_state(&mut self) {
+        if let Some(lockstep) = &mut self.lockstep {
+            lockstep.set_state(self.core.has_streams(), self.core.has_stopped() && self.submitted.is_empty());
+            self.core.set_delays_other_streams(lockstep.others_have_streams());
+        }
+    }
+
+    /// Runs this rank's experts in a step of other ranks, if they have one, and returns how long that took.
+    fn serve_other_ranks(&mut self) -> Result<Option<Duration>> {
+        let (Some(lockstep), start) = (&mut self.lockstep, self.inbox.now()) else { return Ok(None) };
+        Ok(lockstep.serve_others(self.engine.as_mut())?.then(|| self.inbox.now() - start))
+    }
+
     /// Pauses, changes the weights and gives memory back, as a trainer has asked.
     fn follow_record(&mut self) -> Result<()> {
         let (revision, draft) = (self.training.revision(), self.speculator.as_mut().and_then(Speculator::draft_engine));
-        let parts = FollowedParts { core: &mut self.core, engine: self.engine.as_mut(), draft };
+        let parts = FollowedParts {
+            core: &mut self.core,
+            engine: self.engine.as_mut(),
+            draft,
+            lockstep: self.lockstep.as_mut(),
+        };
         if self.training.follow(parts, self.inbox.now())? {
             self.transfers.set_weights(&self.core.weights().digest);
             self.images.iter_mut().for_each(ImageEncoder::forget);
@@ -115,6 +145,9 @@ impl EngineLoop {
         }
         let tokens = || step.chunks.iter().map(|chunk| chunk.tokens.len()).sum::<usize>();
         tracing::debug!(sequences = step.chunks.len(), tokens = tokens(), "step");
+        if let Some(lockstep) = &mut self.lockstep {
+            lockstep.announce_step(self.engine.as_ref())?;
+        }
         let now = self.inbox.now();
         match self.engine.submit(step) {
             Err(error) if error.is_fatal() => return Err(error.into()),
@@ -213,6 +246,7 @@ impl EngineLoop {
             }
             EngineMessage::Training(call, reply) => self.training.take_call(call, reply, self.inbox.now()),
             EngineMessage::Prepared(order, outcome) => self.training.preparer.finish(order, outcome, self.inbox.now()),
+            EngineMessage::Called => {}
             EngineMessage::EngineFailed(reason) => bail!(reason),
         }
         self.act();

@@ -17,21 +17,17 @@ use crate::inbox::{EngineInbox, EngineMessage};
 /// How much longer than the leader's drain the other hosts wait for it, after their own SIGTERM.
 const STOP_MARGIN: Duration = Duration::from_secs(5);
 
-fn shape(args: &WorkerArgs) -> GroupShape {
-    GroupShape { ranks: args.engine.tp, stages: args.engine.pp, spread: Default::default() }
-}
-
 fn join_token(args: &WorkerArgs, secret: &str) -> JoinToken {
     JoinToken::new(secret, args.group_revision.as_deref())
 }
 
 pub fn is_group(args: &WorkerArgs) -> bool {
-    shape(args).members() > 1
+    args.engine.tp * args.engine.pp > 1
 }
 
 /// How many ranks each host runs.
 pub fn local_ranks(args: &WorkerArgs) -> Result<usize> {
-    let (members, hosts) = (shape(args).members(), args.group_hosts);
+    let (members, hosts) = (args.engine.tp * args.engine.pp, args.group_hosts);
     ensure!(members % hosts == 0, "--tp times --pp is {members}, which --group-hosts {hosts} does not divide");
     ensure!(args.group_index < hosts, "--group-index {} is not below --group-hosts {hosts}", args.group_index);
     ensure!(hosts == 1 || args.group_leader.is_some(), "--group-hosts {hosts} needs --group-leader HOST:PORT");
@@ -40,7 +36,7 @@ pub fn local_ranks(args: &WorkerArgs) -> Result<usize> {
 
 /// How many times over a host holds the KV pool, at most.
 pub fn host_pool_copies(args: &WorkerArgs, folders: &ModelFolders) -> Result<f64> {
-    if is_group(args) { pool_copies(&folders.checkpoint()?, shape(args), local_ranks(args)?) } else { Ok(1.0) }
+    if is_group(args) { pool_copies(&folders.checkpoint()?, args.engine.shape()?, local_ranks(args)?) } else { Ok(1.0) }
 }
 
 /// Each rank holds its slice. Slices overlap when ranks outnumber KV heads.
@@ -62,34 +58,34 @@ fn start_ranks(
 ) -> Result<LocalRanks> {
     let (count, mut command) = (local_ranks(args)?, Command::new(std::env::current_exe()?));
     // Ctrl-C must reach only the worker, which stops its ranks after the last stream.
-    command.args(["rank", "--parent", &std::process::id().to_string()]).args(&args.rank_flags).process_group(0);
+    command.args(&args.rank_command).process_group(0);
+    let shape = args.engine.shape()?;
     let config = |index| RankConfig {
         leader: leader.clone(),
         token,
-        shape: shape(args),
+        shape,
         member: args.group_index * count + index,
         reports: args.group_index > 0 && index == 0,
         model: folders.model.clone(),
         drafter: folders.drafter.clone(),
+        draft: folders.draft.clone(),
         options: EngineOptions { colocated_index: options.colocated_index + index, ..options.clone() },
         transport: args.transport_config(advertise),
     };
     LocalRanks::start(&mut command, (0..count).map(config)).context("cannot start a rank's process")
 }
 
-/// Loads the model over the whole group. Call it on a thread that lives as long as the group, since the kernel ties
-/// the ranks' lives to it.
-pub fn lead(
+/// Opens the leader's port, and starts this host's ranks. Call it on a thread that lives as long as the group, since the
+/// kernel ties the ranks' lives to it.
+pub fn start_as_leader(
     args: &WorkerArgs,
     advertise: IpAddr,
     folders: &ModelFolders,
     options: EngineOptions,
     secret: &str,
-    inbox: EngineInbox,
-) -> Result<Box<dyn Engine>> {
-    let (checkpoint, shape) = (folders.checkpoint()?, shape(args));
+) -> Result<(TcpListener, JoinToken, LocalRanks)> {
     // A shape that cannot work is refused before anything starts.
-    checkpoint.slice(shape.shard(0), options.kv_type)?;
+    folders.checkpoint()?.slice(args.engine.shape()?.shard(0), options.kv_type)?;
     let (ip, port, token) = match args.group_leader.as_ref().filter(|_| args.group_hosts > 1) {
         Some(leader) => {
             let port = leader.rsplit_once(':').and_then(|(_, port)| port.parse().ok());
@@ -107,7 +103,20 @@ pub fn lead(
         Some(leader) if args.group_hosts > 1 => leader.clone(),
         _ => listener.local_addr()?.to_string(),
     };
-    let ranks = start_ranks(args, leader, token, advertise, folders, options)?;
+    Ok((listener, token, start_ranks(args, leader, token, advertise, folders, options)?))
+}
+
+/// Loads the model over the whole group, on a thread that suits [`start_as_leader`].
+pub fn lead(
+    args: &WorkerArgs,
+    advertise: IpAddr,
+    folders: &ModelFolders,
+    options: EngineOptions,
+    secret: &str,
+    inbox: EngineInbox,
+) -> Result<Box<dyn Engine>> {
+    let (listener, token, ranks) = start_as_leader(args, advertise, folders, options, secret)?;
+    let (checkpoint, shape) = (folders.checkpoint()?, args.engine.shape()?);
     let on_failure = move |reason: &str| inbox.send(EngineMessage::EngineFailed(reason.into()));
     Ok(Box::new(Group::assemble(&checkpoint, shape, args.engine.kv_type, &listener, token, ranks, on_failure)?))
 }
@@ -142,13 +151,17 @@ pub fn follow(
 /// The body of `baton rank`.
 pub fn run_rank() -> Result<()> {
     let config = RankConfig::read(std::io::stdin()).context("only a worker can start a rank")?;
-    let reports = config.reports;
-    match baton_engine::run_rank(config) {
+    exit_unless_reporting(config.reports, baton_engine::run_rank(config).map_err(Into::into))
+}
+
+/// Only one process on each host says why the group has failed.
+pub fn exit_unless_reporting(reports: bool, outcome: Result<()>) -> Result<()> {
+    match outcome {
         Err(error) if !reports => {
             tracing::debug!("{error}");
             std::process::exit(1)
         }
-        outcome => Ok(outcome?),
+        outcome => outcome,
     }
 }
 

@@ -1,6 +1,5 @@
 //! Keeps the weights that workers have packed in memory, for the process that restarts them.
 
-use baton_engine::GroupShape;
 use baton_engine::{Checkpoint, Isa, Quantize, Shard, SharedFile, hold_weights};
 use parking_lot::Mutex;
 
@@ -18,9 +17,9 @@ pub struct HeldWeights {
 
 impl HeldWeights {
     pub fn new(flags: &EngineArgs, folders: &ModelFolders) -> Self {
-        let shape = GroupShape { ranks: flags.tp, stages: flags.pp, spread: Default::default() };
         let is_held = !flags.private_weights && flags.weights_dir.is_none();
-        let shards = (0..shape.members()).map(|member| shape.shard(member)).filter(|_| is_held).collect();
+        let shape = flags.shape().ok().filter(|_| is_held);
+        let shards = shape.iter().flat_map(|shape| (0..shape.members()).map(|member| shape.shard(member))).collect();
         Self { folders: folders.clone(), shards, quantize: flags.quantize, isa: flags.isa, files: Mutex::default() }
     }
 

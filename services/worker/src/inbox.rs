@@ -41,6 +41,8 @@ pub enum EngineMessage {
     Training(TrainingCall, oneshot::Sender<Result<AdminReply, Status>>),
     /// The outcome of the preparer's order with this number.
     Prepared(u64, Result<PreparedWeights, String>),
+    /// Another rank has called a meeting, so the loop must wake up.
+    Called,
     /// A rank of the group is gone.
     EngineFailed(String),
 }

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use baton_engine::{
-    Checkpoint, Device, DrafterSource, Engine, EngineInfo, EngineOptions, Generation, KvCapacity, SelfTest, Shard,
+    Checkpoint, Device, DrafterSource, Engine, EngineInfo, EngineOptions, Generation, KvCapacity, Lockstep,
+    LockstepMember, SelfTest, Shard,
 };
 use baton_kv::{BlockTable, PageId, PagePool, PageSlice, WholePages};
 use baton_protocol::{Chunk, OutputSpec, Pick, Sample, ServedWeights, Step, StepCost};
@@ -15,7 +16,7 @@ use baton_sched::{WholeImages, WorkerCore, WorkerLimits, WorkerModel};
 use baton_store::{GroupedLayers, HostTier, Store};
 use baton_text::{ChatTemplate, Formats, GrammarEngine, TextFiles, Tokenizer};
 use baton_transport::{JoinedTransport, TransportConfig};
-use baton_wire::internal::{Model, Pairing, Role, WorkerInfo};
+use baton_wire::internal::{GroupRank, Model, Pairing, Role, WorkerInfo};
 use baton_wire::{PROTOCOL, Security};
 use serde_json::{Map, Value};
 
@@ -50,23 +51,29 @@ pub struct WorkerContext {
     pub status: Arc<WorkerStatus>,
     pub security: Security,
     pub secret: String,
+    pub member: Option<LockstepMember>,
 }
 
 pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
-    let WorkerContext { args, folders, address, status, security, secret } = context;
+    let WorkerContext { args, folders, address, status, security, secret, member } = context;
     let flags = &args.engine;
     let (inbox, messages) = EngineInbox::new();
-    let options = engine_options(&args, &folders)?;
+    let options = member.as_ref().map_or_else(|| engine_options(&args, &folders), |it| Ok(it.options().clone()))?;
     let runs_steps = !options.media_only;
     let weights_folder = WeightsFolder::new(flags.weights_dir.clone())?;
     let checkpoint = folders.checkpoint()?;
     let files = TextFiles::read(&folders.model)?;
     let generation = read_generation(&folders.model, &files, flags.override_generation_config.as_ref())?;
     chat_warnings(&files).iter().for_each(|warning| tracing::warn!("{warning}"));
-    let mut engine = if group::is_group(&args) {
-        group::lead(&args, address.ip(), &folders, options.clone(), &secret, inbox.clone())?
+    let (mut engine, lockstep) = if let Some(member) = member {
+        let (engine, lockstep) = member.load(&checkpoint, &args.transport_config(address.ip()))?;
+        let inbox = inbox.clone();
+        lockstep.on_call(move || inbox.send(EngineMessage::Called));
+        (engine, Some(lockstep))
+    } else if group::is_group(&args) {
+        (group::lead(&args, address.ip(), &folders, options.clone(), &secret, inbox.clone())?, None)
     } else {
-        baton_engine::load(&checkpoint, &options)?
+        (baton_engine::load(&checkpoint, &options)?, None)
     };
     let info = engine.info().clone();
     let host = host_tier::open(flags, engine.as_ref(), inbox.clone())?;
@@ -101,7 +108,8 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
 
     let transport = open_transport(args.transport_config(address.ip()), engine.as_ref(), inbox.clone())?;
     let spool = WeightsSpool::start(&args, address.ip(), &weights_folder, &folders, &security, &status)?;
-    let worker = Arc::new(describe(&args, address, &info, transport.slices(), &generation, &files));
+    let worker = describe(&args, address, &info, transport.slices(), &generation, &files);
+    let worker = Arc::new(with_place(worker, lockstep.as_ref()));
     let transfers = Transfers::new(
         transport,
         open_store(flags, host.as_ref().map_or_else(|| engine.whole_pages(), HostTier::pages), layers, inbox.clone())?,
@@ -111,7 +119,7 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
         status.metrics().clone(),
     );
     let grammars = GrammarEngine::new(&files, info.vocab_size, &generation.eos_ids)?;
-    status.watch(worker.clone(), engine.progress());
+    status.watch(worker.clone(), lockstep.as_ref().map_or_else(|| engine.progress(), Lockstep::progress));
     status.metrics().watch_experts(engine.expert_meter());
     let reader = CheckpointReader {
         folder: weights_folder,
@@ -133,6 +141,7 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
         submitted: Default::default(),
         core,
         engine,
+        lockstep,
         adapters,
         transfers,
         messages,
@@ -290,7 +299,8 @@ fn load_draft(folder: &Path, files: &TextFiles, target: &EngineInfo, options: En
     load().with_context(|| format!("cannot speculate with {}", folder.display()))
 }
 
-/// Runs three small steps. They show that the engine works, and give the first estimate of its speed.
+/// Runs three small steps. They show that the engine works, and give the first estimate of its speed. Ranks in
+/// lockstep all run these, and so need no meeting for them.
 fn measure(engine: &mut dyn Engine) -> Result<StepCost> {
     let info = engine.info().clone();
     let mut time = |tokens: usize| -> Result<f64> {
@@ -364,6 +374,12 @@ fn open_store(
         (None, None) => return Ok(None),
     };
     Ok(Some(Store::open(config, pages, layers, move |event| inbox.send_input(storage_input(event)))?))
+}
+
+fn with_place(worker: WorkerInfo, lockstep: Option<&Lockstep>) -> WorkerInfo {
+    let Some(place) = lockstep.map(Lockstep::place) else { return worker };
+    let group = GroupRank { id: place.id.clone(), rank: place.rank, ranks: place.ranks };
+    WorkerInfo { device: format!("{}/dp{}", worker.device, place.ranks), group: Some(group), ..worker }
 }
 
 fn describe(

@@ -123,7 +123,7 @@ async fn a_group_spans_hosts_and_stops_together() {
 async fn an_upgraded_host_waits_until_its_leader_is_upgraded_too() {
     let model = model();
     let old = [["--tp=2", "--group-revision=new"], ["--pp=2", "--group-revision=old"]];
-    for (old, reason) in old.into_iter().zip(["its --tp and --pp differ", "--group-revision differs"]) {
+    for (old, reason) in old.into_iter().zip(["its --tp, --pp or flags", "--group-revision differs"]) {
         let (cluster, port) = (Cluster::start(&model, &[]).await, Port::reserve());
         let leader = Host::LOOPBACK.address(&port).to_string();
         let host = |index, release: [&str; 2]| {

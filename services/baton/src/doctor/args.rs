@@ -4,7 +4,8 @@ use std::net::IpAddr;
 
 use baton_engine::ServingPlan;
 use baton_transport::{PortRange, TransportKind};
-use baton_worker::EngineArgs;
+use baton_worker::{EngineArgs, ShapeFlags};
+use clap::error::ErrorKind;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 use serde_json::{Map, Value};
 
@@ -29,8 +30,18 @@ pub struct TransferArgs {
 }
 
 /// These of a worker's flags decide whether its model loads, and what memory it needs.
-const MODEL_FLAGS: [&str; 7] =
-    ["revision", "max_model_len", "override_generation_config", "quantize", "kv_type", "tp", "pp"];
+const MODEL_FLAGS: [&str; 10] = [
+    "revision",
+    "max_model_len",
+    "override_generation_config",
+    "quantize",
+    "kv_type",
+    "tp",
+    "pp",
+    "expert_parallel",
+    "dp_attention",
+    "spare_experts",
+];
 
 pub struct ModelArgs {
     pub model: Option<String>,
@@ -57,14 +68,23 @@ impl Args for ModelArgs {
 impl FromArgMatches for ModelArgs {
     fn from_arg_matches(given: &ArgMatches) -> Result<Self, clap::Error> {
         let size = |flag: &str| given.get_one::<usize>(flag).copied();
+        let flags = ShapeFlags {
+            tp: size("tp").unwrap_or(1),
+            pp: size("pp").unwrap_or(1),
+            expert_parallel: given.get_flag("expert_parallel"),
+            dp_attention: given.get_flag("dp_attention"),
+            spare_experts: size("spare_experts").unwrap_or(0),
+        };
+        let shape =
+            flags.shape().map_err(|error| clap::Error::raw(ErrorKind::ArgumentConflict, format!("{error}\n")))?;
         Ok(Self {
             model: given.get_one("model").cloned(),
             revision: given.get_one("revision").cloned(),
             overrides: given.get_one("override_generation_config").cloned(),
             plan: ServingPlan {
-                ranks: size("tp").unwrap_or(1),
-                stages: size("pp").unwrap_or(1),
-                spread: Default::default(),
+                ranks: shape.ranks,
+                stages: shape.stages,
+                spread: shape.spread,
                 kv_type: *given.get_one("kv_type").expect("it has a default"),
                 quantizes: given.contains_id("quantize"),
                 max_length: size("max_model_len"),

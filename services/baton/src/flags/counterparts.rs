@@ -3,6 +3,9 @@
 const COUNTERPARTS: &[(&[&str], &str)] = &[
     (&["tensor-parallel-size", "tp-size"], "tp"),
     (&["pipeline-parallel-size", "pp-size"], "pp"),
+    (&["enable-expert-parallel", "expert-parallel-size", "ep-size", "ep"], "expert-parallel"),
+    (&["enable-dp-attention"], "dp-attention"),
+    (&["enable-eplb", "eplb-config", "ep-num-redundant-experts", "num-redundant-experts"], "spare-experts"),
     (&["nnodes"], "group-hosts"),
     (&["node-rank"], "group-index"),
     (&["dist-init-addr", "master-addr"], "group-leader"),
@@ -126,7 +129,8 @@ pub fn advice(foreign: &str) -> Option<&'static str> {
             "leave it out for a pool of 90% of the free memory, or give the pool's size, as in '--kv-memory 40GiB'"
         }
         "data-parallel-size" | "dp-size" | "dp" => {
-            "start more workers, as in `baton serve --prefill 0 --decode 0 --both 4`"
+            "start more workers, as in `baton serve --prefill 0 --decode 0 --both 4`; for ones that share experts, \
+             use '--tp 4 --dp-attention'"
         }
         "no-enable-prefix-caching" | "disable-radix-cache" => {
             "the cache is always on, and changes no answer; a request's `cache_salt` keeps its prompt apart"

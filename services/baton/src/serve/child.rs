@@ -30,8 +30,8 @@ pub fn end_with(parent: i32) -> Result<()> {
     Ok(())
 }
 
-pub fn report_ready(address: SocketAddr) {
-    println!("{READY}{address}");
+pub fn report_ready(addresses: &[SocketAddr]) {
+    println!("{READY}{}", Vec::from_iter(addresses.iter().map(SocketAddr::to_string)).join(" "));
 }
 
 pub async fn report_health(probes: Arc<dyn Probes>) {
@@ -74,10 +74,10 @@ impl WorkerProcess {
         Ok(Self { process, output })
     }
 
-    /// The worker's address, once it has loaded its model.
-    pub async fn ready(&mut self) -> Result<SocketAddr> {
+    /// The worker's address, or those of its ranks, once it has loaded its model.
+    pub async fn ready(&mut self) -> Result<Vec<SocketAddr>> {
         match next_report(&mut self.output, Duration::MAX).await? {
-            Some(address) => Ok(address),
+            Some(addresses) => Ok(addresses),
             None => bail!("a worker ended while starting ({})", self.process.wait().await?),
         }
     }
@@ -105,12 +105,12 @@ impl WorkerProcess {
     }
 }
 
-async fn next_report(output: &mut Lines<BufReader<ChildStdout>>, timeout: Duration) -> Result<Option<SocketAddr>> {
+async fn next_report(output: &mut Lines<BufReader<ChildStdout>>, timeout: Duration) -> Result<Option<Vec<SocketAddr>>> {
     while let Some(line) =
         tokio::time::timeout(timeout, output.next_line()).await.context("it is frozen or stuck")??
     {
-        if let Some(address) = line.strip_prefix(READY) {
-            return Ok(Some(address.parse()?));
+        if let Some(addresses) = line.strip_prefix(READY) {
+            return Ok(Some(addresses.split(' ').map(str::parse).collect::<Result<_, _>>()?));
         }
         match line.strip_prefix(FAILED) {
             Some(message) => bail!("{message}"),

@@ -79,6 +79,7 @@ pub async fn run(
         args;
     let has_workers = [prefill, decode, both].iter().any(|&count| count > 0);
     ensure!(has_workers, "--prefill, --decode and --both are all 0, so there would be no worker");
+    engine.shape()?;
     let accepts_handoffs = router.handoffs.accept_handoffs;
     router.handoffs.check(router.front.host, security.cluster_secret.is_some())?;
     // The model is downloaded once here, and the children then find it in the cache.
@@ -138,7 +139,7 @@ pub async fn run(
     };
     let launches = (0..roles.len()).map(launch_for).collect::<Result<Vec<_>>>()?;
 
-    let workers = StaticWorkers::new(serving);
+    let workers = StaticWorkers::new(if engine.dp_attention { serving * ranks } else { serving });
     let stop_workers = CancellationToken::new();
     let scheme = if router.front.tls_cert.is_some() { "https" } else { "http" };
     let (listening, address) = oneshot::channel();

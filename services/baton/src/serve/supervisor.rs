@@ -24,7 +24,7 @@ pub struct Supervisor<'a> {
     workers: &'a StaticWorkers,
     weights: &'a Arc<HeldWeights>,
     child: WorkerProcess,
-    address: SocketAddr,
+    addresses: Vec<SocketAddr>,
 }
 
 impl<'a> Supervisor<'a> {
@@ -36,11 +36,11 @@ impl<'a> Supervisor<'a> {
         weights: &'a Arc<HeldWeights>,
     ) -> Result<Self> {
         let mut child = WorkerProcess::start(launch, role)?;
-        let address = child.ready().await?;
+        let addresses = child.ready().await?;
         let held = weights.clone();
         tokio::task::spawn_blocking(move || held.renew()).await?;
-        workers.add(address);
-        Ok(Self { launch, role, workers, weights, child, address })
+        addresses.iter().for_each(|&address| workers.add(address));
+        Ok(Self { launch, role, workers, weights, child, addresses })
     }
 
     /// Restarts the worker whenever it ends before `draining`, and stops it on `stop`.
@@ -49,7 +49,7 @@ impl<'a> Supervisor<'a> {
         loop {
             let started = Instant::now();
             let Some(end) = stop.run_until_cancelled(self.child.ended()).await else { break };
-            self.workers.remove(self.address);
+            self.addresses.iter().for_each(|&address| self.workers.remove(address));
             self.child.kill().await;
             let cause = end.map_or_else(|error| format!("{error:#}"), |status| status.to_string());
             tracing::warn!(role = self.role, cause, "a worker ended");

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use baton_engine::Engine;
+use baton_engine::{AgreedChanges, Engine, Lockstep};
 use baton_protocol::{
     AwaitedPart, Load, MemoryParts, PauseMode, ServedWeights, TrainingCall, TrainingLoad, TrainingRecord,
     TrainingReply, UPDATE_LOCK_LIFE, WeightsUpdate,
@@ -15,7 +15,7 @@ use baton_wire::internal::AdminReply;
 use tokio::sync::oneshot;
 use tonic::Status;
 
-use super::memory::MemoryKeeper;
+use super::memory::{MemoryKeeper, bring_to};
 use super::preparer::{CheckpointState, WantedCheckpoint, WeightsPreparer};
 
 /// A worker that cannot read the current weights tries again after the first time, which doubles up to the second.
@@ -26,6 +26,8 @@ pub struct FollowedParts<'a> {
     pub core: &'a mut WorkerCore,
     pub engine: &'a mut dyn Engine,
     pub draft: Option<&'a mut dyn Engine>,
+    /// Other ranks run their steps on this one's experts, so weights and memory change only when all are ready.
+    pub lockstep: Option<&'a mut Lockstep>,
 }
 
 struct HeldLock {
@@ -57,7 +59,10 @@ pub struct RecordFollower {
     /// Why the last try to catch up failed, and how long the next one waits.
     catch_up_failure: Option<(String, Duration)>,
     memory: MemoryKeeper,
+    /// In lockstep, a part counts as released while any rank has released it.
     released: MemoryParts,
+    /// The last change of memory failed on some rank, so all must try again.
+    is_group_uneven: bool,
     revision: u64,
 }
 
@@ -73,6 +78,7 @@ impl RecordFollower {
             catch_up_failure: None,
             memory: MemoryKeeper::default(),
             released: MemoryParts::NONE,
+            is_group_uneven: false,
             revision: 0,
         }
     }
@@ -131,7 +137,11 @@ impl RecordFollower {
         self.is_outdated = self.lacks_update(parts.core);
         self.direct_preparer(now);
         self.set_pause(parts.core);
-        let has_changed = self.commit(&mut parts, now)? | self.move_memory(&mut parts, now);
+        let agreed = self.agree_on_changes(&mut parts, now)?;
+        let has_changed = (agreed.weights && self.commit(&mut parts, now)?) | agreed.memory;
+        if agreed.memory {
+            self.move_memory(&mut parts, now)?;
+        }
         self.relabel(parts.core);
         self.set_pause(parts.core);
         Ok(has_changed)
@@ -200,13 +210,20 @@ impl RecordFollower {
         }
     }
 
+    /// Says which changes to make now.
+    fn agree_on_changes(&mut self, parts: &mut FollowedParts, now: Duration) -> baton_engine::Result<AgreedChanges> {
+        let weights = self.is_outdated && self.has_prepared() && !self.is_preparer_lent() && is_quiet(parts.core);
+        let memory = self.may_move_memory(parts, now);
+        let Some(lockstep) = &mut parts.lockstep else { return Ok(AgreedChanges { weights, memory }) };
+        let TrainingRecord { update, suspension, .. } = &self.record;
+        lockstep.propose(weights.then_some(update.digest.as_str()), memory.then(|| suspension.released()), parts.engine)
+    }
+
     fn commit(&mut self, parts: &mut FollowedParts, now: Duration) -> baton_engine::Result<bool> {
-        if !self.is_outdated || !self.has_prepared() || self.is_preparer_lent() || !is_quiet(parts.core) {
-            return Ok(false);
-        }
         let update = &self.record.update;
         match parts.engine.commit_weights(&update.digest) {
-            Err(error) if error.is_fatal() => return Err(error),
+            // The other ranks change too, so even a refusal must end the group.
+            Err(error) if error.is_fatal() || parts.lockstep.is_some() => return Err(error),
             Err(error) => self.preparer.fail(error.to_string(), now),
             Ok(()) => {
                 tracing::info!(digest = update.digest, version = update.label, "the weights have changed");
@@ -226,23 +243,39 @@ impl RecordFollower {
         }
     }
 
-    fn move_memory(&mut self, FollowedParts { core, engine, draft }: &mut FollowedParts, now: Duration) -> bool {
+    /// Also drops the pages, if they are to go.
+    fn may_move_memory(
+        &mut self,
+        FollowedParts { core, engine, draft, .. }: &mut FollowedParts,
+        now: Duration,
+    ) -> bool {
         let wanted = self.record.suspension.released();
-        if engine.released() == wanted && draft.as_ref().is_none_or(|draft| draft.released() == wanted) {
+        let is_done = engine.released() == wanted && draft.as_ref().is_none_or(|draft| draft.released() == wanted);
+        if is_done && !self.is_group_uneven {
             self.memory.forget_failure();
             return false;
         }
-        if !is_quiet(core) || (wanted.kv && !core.drop_pages()) || !self.memory.may_try(wanted, now) {
-            return false;
-        }
+        is_quiet(core) && (!wanted.kv || core.drop_pages()) && self.memory.may_try(wanted, now)
+    }
+
+    fn move_memory(&mut self, parts: &mut FollowedParts, now: Duration) -> baton_engine::Result<()> {
+        let (FollowedParts { engine, draft, lockstep, .. }, wanted) = (parts, self.record.suspension.released());
         let mut engines: Vec<&mut dyn Engine> = vec![&mut **engine];
         if let Some(draft) = draft {
             engines.push(&mut **draft);
         }
-        self.memory.bring_to(wanted, &mut engines, now);
+        let mut outcome = bring_to(wanted, &mut engines);
         self.released = engines.iter().fold(MemoryParts::NONE, |parts, engine| parts.with(engine.released()));
+        if let Some(lockstep) = lockstep {
+            let (released, is_even) = lockstep.compare_memory(self.released, outcome.is_ok())?;
+            (self.released, self.is_group_uneven) = (released, !is_even);
+            if outcome.is_ok() && !is_even {
+                outcome = Err("another rank of the group cannot release or resume memory".into());
+            }
+        }
+        self.memory.note(wanted, outcome, now);
         self.revision += 1;
-        true
+        Ok(())
     }
 
     /// Why the worker is not as its record says, where that may last.

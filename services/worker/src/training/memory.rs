@@ -28,13 +28,8 @@ impl MemoryKeeper {
         self.failure = None;
     }
 
-    /// The engines must be idle, and hold no page if their pages are to go.
-    pub fn bring_to(&mut self, wanted: MemoryParts, engines: &mut [&mut dyn Engine], now: Duration) {
-        let outcome = engines.iter_mut().try_for_each(|engine| {
-            engine.release_memory(wanted.without(engine.released()))?;
-            engine.resume_memory(engine.released().without(wanted))
-        });
-        match outcome.map_err(|error| format!("cannot release or resume memory: {error}")) {
+    pub fn note(&mut self, wanted: MemoryParts, outcome: Result<(), String>, now: Duration) {
+        match outcome {
             Ok(()) => {
                 tracing::info!(weights = wanted.weights, kv = wanted.kv, "this memory is now released");
                 self.failure = None;
@@ -47,4 +42,13 @@ impl MemoryKeeper {
             }
         }
     }
+}
+
+/// The engines must be idle, and hold no page if their pages are to go.
+pub fn bring_to(wanted: MemoryParts, engines: &mut [&mut dyn Engine]) -> Result<(), String> {
+    let outcome = engines.iter_mut().try_for_each(|engine| {
+        engine.release_memory(wanted.without(engine.released()))?;
+        engine.resume_memory(engine.released().without(wanted))
+    });
+    outcome.map_err(|error| format!("cannot release or resume memory: {error}"))
 }
