@@ -84,6 +84,11 @@ impl Checkpoint {
         ModelConfig::read(folder.as_ref()).map(drop)
     }
 
+    /// Tells whether a file is part of a checkpoint that has no index, since it is cut into slices as Grok's is.
+    pub fn is_sliced_file(name: &str) -> bool {
+        Tensors::slice_of_file(name).is_some()
+    }
+
     /// Returns a hash of the configuration and of all tensors. The first call reads every tensor.
     pub fn fingerprint(&self) -> &str {
         self.fingerprint.get_or_init(|| self.tensors.digest(&self.config.canonical).to_hex()[..32].to_owned())

@@ -63,7 +63,8 @@ impl DrafterFiles {
         if has(&names.token_norm) {
             ensure!(!has("mtp.embed_tokens"), Unsupported, "its MTP layer has an embedding table of its own");
         } else {
-            let is_other = tensors.iter().any(|tensor| tensor.name.starts_with("mtp."));
+            let is_other =
+                tensors.iter().any(|tensor| tensor.name.starts_with("mtp.") || tensor.name.starts_with("model.mtp_"));
             ensure!(!is_other, Unsupported, "the MTP layers of {} are not supported", model.model_type);
             let advice = "config.json has no num_nextn_predict_layers above 0, and there are no mtp tensors";
             ensure!(decoder.draft_layers > 0, Unsupported, "{advice}");

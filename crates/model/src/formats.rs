@@ -18,6 +18,8 @@ const SUFFIXES: &[&str] = &[
     "scale",
     "scales",
     "g_idx",
+    "B",
+    "s",
     "blocks",
     "weight_packed",
     "weight_scale",
@@ -28,9 +30,9 @@ const SUFFIXES: &[&str] = &[
     "weight_g_idx",
 ];
 
-/// Quantized checkpoints have these tensors for rounding activations or KV, which Baton does not do by them, or to repeat
-/// a shape.
-const IDLE_SUFFIXES: [&str; 10] = [
+/// Quantized checkpoints have these tensors for rounding activations or KV, which Baton does not do by them, to repeat a
+/// shape, or as a kernel's scratch memory.
+const IDLE_SUFFIXES: [&str; 11] = [
     "input_scale",
     "input_global_scale",
     "input_zero_point",
@@ -41,6 +43,7 @@ const IDLE_SUFFIXES: [&str; 10] = [
     ".v_scale",
     ".prob_scale",
     "weight_shape",
+    ".workspace",
 ];
 
 /// Tells whether a tensor of a quantized checkpoint can be left unread.
@@ -73,7 +76,7 @@ impl<'a> StoredProjection<'a> {
         self.tensors.iter().find(|found| found.0 == suffix).map(|found| found.1)
     }
 
-    fn tensor(&mut self, suffix: &'static str) -> Result<Tensor<'a>> {
+    pub fn tensor(&mut self, suffix: &'static str) -> Result<Tensor<'a>> {
         self.read.push(suffix);
         self.peek(suffix).ok_or_else(|| Error::Malformed(format!("tensor {}.{suffix} is missing", self.name)))
     }
@@ -100,10 +103,10 @@ impl<'a> StoredProjection<'a> {
                 self.int4(packing, group_size.unwrap_or(self.inputs), scattered)
             }
             Some(Quantization::Scaled(formats)) => self.scaled(formats),
-            Some(Quantization::Int4 { .. }) => self.dense(),
+            Some(Quantization::Int4 { .. } | Quantization::Marlin { .. }) => self.dense(),
             None => {
                 ensure!(
-                    ["qweight", "weight_packed", "blocks", "weight_scale_2"]
+                    ["qweight", "B", "weight_packed", "blocks", "weight_scale_2"]
                         .iter()
                         .all(|suffix| self.peek(suffix).is_none()),
                     Malformed,

@@ -5,10 +5,11 @@ use std::ops::Range;
 
 use baton_kernels::{Floats, HeadShape, MatrixId, MatrixPart, Norm, Storage, View, Weights};
 
-use crate::config::{DecoderConfig, NormStyle, Quantization};
+use crate::config::{DecoderConfig, LayerConfig, NormStyle, Quantization};
 use crate::ensure;
-use crate::formats::{self, StoredProjection};
+use crate::formats;
 use crate::load_target::LoadTarget;
+use crate::part_source::PartSource;
 use crate::scratch::{ScratchBuffer, ScratchPlan, ScratchSlot};
 use crate::spread::WholeExperts;
 use crate::stacked::StackedProjection;
@@ -16,15 +17,19 @@ use crate::tensors::{Tensor, Tensors};
 use crate::{Checkpoint, Result, Shard, Slice};
 
 /// Published checkpoints keep the decoder under one of these prefixes.
-const DECODER_PREFIXES: [&str; 7] = [
+const DECODER_PREFIXES: [&str; 8] = [
     "model.",
     "",
     "model.text_model.",
     "language_model.model.",
     "model.language_model.",
     "backbone.",
+    "transformer.",
     "thinker.model.",
 ];
+
+/// After that prefix, a layer's number follows one of these.
+const LAYER_LISTS: [&str; 4] = ["layers.", "encoder.layers.", "blocks.", "h."];
 
 /// Some outputs of one stored projection.
 #[derive(Clone, Debug)]
@@ -62,7 +67,7 @@ pub struct Linear {
 
 /// A stored projection that adapters may update, and where this shard computes it.
 pub struct AdapterTarget {
-    /// The part's name starts at `layers.`, without the checkpoint's prefix.
+    /// The part's name starts at the list of layers, without the checkpoint's prefix.
     pub part: ProjectionPart,
     pub inputs: usize,
     pub matrix: MatrixId,
@@ -88,6 +93,8 @@ pub struct WeightLoader<'a> {
     pub rows: usize,
     tensors: &'a Tensors,
     quantization: Option<Quantization>,
+    /// A layer with experts has this many.
+    expert_count: usize,
     used: HashSet<&'a str>,
     /// These tensors have been read since the last matrix was packed.
     mapped: Vec<Tensor<'a>>,
@@ -109,6 +116,13 @@ impl<'a> WeightLoader<'a> {
             rows: 0,
             tensors: checkpoint.tensors(),
             quantization,
+            expert_count: checkpoint
+                .config()
+                .decoder
+                .layers
+                .iter()
+                .find_map(LayerConfig::experts)
+                .map_or(0, |it| it.count),
             used: HashSet::new(),
             mapped: Vec::new(),
             targets: Vec::new(),
@@ -187,19 +201,20 @@ impl<'a> WeightLoader<'a> {
     }
 
     /// Finds a projection as it is stored.
-    pub fn stored(&mut self, part: &ProjectionPart, inputs: usize) -> Result<MatrixPart<'a>> {
-        let (name, tensors) = (&part.name, self.tensors);
-        let find = |suffix: &str| tensors.find(&format!("{name}.{suffix}"));
-        let mut projection = StoredProjection::find(name, [part.outputs, inputs], find);
-        let stored = projection.part(self.quantization, part.take.clone())?;
-        projection.tensors_read().for_each(|tensor| self.note_read(tensor));
-        Ok(stored)
+    pub fn stored(&mut self, part: &ProjectionPart, inputs: usize) -> Result<PartSource<'a>> {
+        let (shape, take) = ([part.outputs, inputs], part.take.clone());
+        let (source, read) =
+            PartSource::find(self.tensors, &part.name, shape, take, self.quantization, self.expert_count)?;
+        read.into_iter().for_each(|tensor| self.note_read(tensor));
+        Ok(source)
     }
 
     /// Stacks the parts' outputs into one matrix.
     pub fn matrix(&mut self, parts: &[ProjectionPart], inputs: usize, storage: Storage) -> Result<MatrixId> {
         let stored = parts.iter().map(|part| self.stored(part, inputs)).collect::<Result<Vec<_>>>()?;
-        let matrix = self.backend.load_matrix(&stored, storage)?;
+        let copies: Vec<_> = stored.iter().map(|source| source.copy(self.backend.reads_matrices())).collect();
+        let parts: Vec<_> = stored.iter().zip(&copies).map(|(source, copy)| source.part(copy)).collect();
+        let matrix = self.backend.load_matrix(&parts, storage)?;
         self.release_mapped();
         Ok(matrix)
     }
@@ -273,7 +288,7 @@ impl<'a> WeightLoader<'a> {
         let matrix = self.matrix(parts, inputs, self.storage)?;
         let (bias, mut outputs) = (if has_bias { self.biases(parts)? } else { Vec::new() }, 0);
         for part in parts {
-            if let Some(module) = part.name.strip_prefix(self.prefix).filter(|name| name.starts_with("layers.")) {
+            if let Some(module) = part.name.strip_prefix(self.prefix).filter(|name| layer_of(name).is_some()) {
                 let part = ProjectionPart { name: module.to_owned(), ..part.clone() };
                 self.targets.push(AdapterTarget { part, inputs, matrix, first_column: outputs });
             }
@@ -389,7 +404,7 @@ impl<'a> WeightLoader<'a> {
     }
 }
 
-/// Returns the N of a name that begins `layers.N.`.
+/// Returns the N of a name that begins `layers.N.`, or with another name for the layers.
 pub fn layer_of(name: &str) -> Option<usize> {
-    name.strip_prefix("layers.")?.split_once('.')?.0.parse().ok()
+    LAYER_LISTS.iter().find_map(|list| name.strip_prefix(list))?.split_once('.')?.0.parse().ok()
 }

@@ -143,7 +143,8 @@ impl LoraSet {
         }
         let refusal = || Error::Unsupported(format!("adapter tensor {name} is for no projection that can be adapted"));
         let path = name.strip_suffix(".lora_A.weight").filter(|path| !path.contains("vision")).ok_or_else(refusal)?;
-        let module = &path[path.find("layers.").ok_or_else(refusal)?..];
+        let mut ends = [path].into_iter().chain(path.match_indices('.').map(|(dot, _)| &path[dot + 1..]));
+        let module = ends.find(|end| layer_of(end).is_some()).ok_or_else(refusal)?;
         if layer_of(module).is_some_and(|layer| layer < self.all_layers && !self.own_layers.contains(&layer)) {
             return Ok(());
         }

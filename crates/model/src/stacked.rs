@@ -85,13 +85,7 @@ impl<'a> StackedProjection<'a> {
         if let (true, &[rows, columns]) = (self.transposed, &shape[..]) {
             shape.reverse();
             if is_needed {
-                bytes = match bytes.len() / (rows * columns) {
-                    1 => transpose::<1>(&bytes, rows).into(),
-                    2 => transpose::<2>(&bytes, rows).into(),
-                    4 => transpose::<4>(&bytes, rows).into(),
-                    // No format has wider elements, so the tensor's type will be refused.
-                    _ => bytes,
-                };
+                bytes = transposed(&bytes, rows, bytes.len() / (rows * columns)).into();
             }
         }
         if let (true, Some(&rows @ 2..)) = (self.interleaved, shape.first()) {
@@ -104,6 +98,17 @@ impl<'a> StackedProjection<'a> {
             }
         }
         Ok((shape, bytes))
+    }
+}
+
+/// Transposes a matrix whose elements have `width` bytes.
+pub fn transposed(bytes: &[u8], rows: usize, width: usize) -> Vec<u8> {
+    match width {
+        1 => transpose::<1>(bytes, rows),
+        2 => transpose::<2>(bytes, rows),
+        4 => transpose::<4>(bytes, rows),
+        // No format has wider elements, so the tensor's type will be refused.
+        _ => bytes.to_vec(),
     }
 }
 

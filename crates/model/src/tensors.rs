@@ -51,7 +51,8 @@ pub struct Tensor<'a> {
 }
 
 impl Tensors {
-    /// Opens `{stem}.safetensors`, or the shards that `{stem}.safetensors.index.json` lists.
+    /// Opens `{stem}.safetensors`, or the shards that `{stem}.safetensors.index.json` lists, or else the files of
+    /// a checkpoint that is [cut into slices](Self::slice_of_file).
     pub fn open(folder: &Path, stem: &str) -> Result<Self> {
         let (single, index_name) = (format!("{stem}.safetensors"), format!("{stem}.safetensors.index.json"));
         let names: BTreeSet<String> = if folder.join(&single).exists() {
@@ -59,18 +60,35 @@ impl Tensors {
         } else if let Some(index) = ConfigFields::read_optional(folder, &index_name)? {
             index.required::<BTreeMap<String, String>>("weight_map")?.into_values().collect()
         } else {
-            let folder = folder.display();
-            return Err(Error::Unsupported(format!("{folder} has neither {single} nor {index_name}")));
+            let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+            let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+            let names: BTreeSet<_> = names.filter(|name| Self::slice_of_file(name).is_some()).collect();
+            ensure!(!names.is_empty(), Unsupported, "{} has neither {single} nor {index_name}", folder.display());
+            names
         };
         let mut tensors = Self::default();
         for name in names {
             ensure!(!name.contains('/'), Malformed, "{index_name} names {name:?}, which is outside its folder");
-            tensors.add_file(&folder.join(name))?;
+            tensors.add_file(&folder.join(&name), Self::slice_of_file(&name).flatten())?;
         }
         Ok(tensors)
     }
 
-    fn add_file(&mut self, path: &Path) -> Result<()> {
+    /// Grok is published without an index, in files that end in `-TP-common.safetensors`, or in `-TP-003.safetensors` for
+    /// slice 3 of each expert. Returns `None` for any other file, and `Some(None)` for the first kind.
+    pub fn slice_of_file(name: &str) -> Option<Option<usize>> {
+        match name.strip_suffix(".safetensors").filter(|_| !name.starts_with('.'))?.rsplit_once("-TP-")?.1 {
+            "common" => Some(None),
+            number => number.parse().ok().map(Some),
+        }
+    }
+
+    /// Returns the slices of a tensor, in order.
+    pub fn slices(&self, name: &str) -> Vec<Tensor<'_>> {
+        (0..).map_while(|slice: usize| self.find(&format!("{name}.slice{slice}"))).collect()
+    }
+
+    fn add_file(&mut self, path: &Path, slice: Option<usize>) -> Result<()> {
         let file = MappedFile::open(path).map_err(Error::file(path))?;
         let damaged = |problem: &str| Error::Malformed(format!("{} {problem}", path.display()));
         let header = file
@@ -87,6 +105,12 @@ impl Tensors {
             return Err(damaged(&format!("is truncated: it has {} of {needed} bytes", file.len())));
         }
         for (name, info) in metadata.tensors() {
+            let name = match slice {
+                Some(slice) if name.contains(".experts.") => format!("{name}.slice{slice}"),
+                // Grok 1 repeats all other tensors in each slice.
+                Some(1..) if self.entries.contains_key(&name) => continue,
+                _ => name,
+            };
             if self.entries.contains_key(&name) {
                 return Err(damaged(&format!("repeats tensor {name} of another shard")));
             }

@@ -71,10 +71,18 @@ impl AttentionBlock {
             let all = loader.values(&format!("{name}.sinks"), &[config.heads])?;
             loader.constant(&all[own.heads.clone()])
         });
-        let AttentionConfig { scale, window, skipped_keys, soft_cap, bidirectional, .. } = *config;
+        let AttentionConfig { scale, window, skipped_keys, soft_cap, growth_start, bidirectional, .. } = *config;
         let (first, count) = (own.attended.start - own.kv_heads.start, own.attended.len() / slice.kv_heads.len());
         let plain = Attention::new(place(first, count, key_dim, value_dim), group, scale);
-        let settings = Attention { window, skipped_keys, soft_cap, sinks: sinks.transpose()?, bidirectional, ..plain };
+        let settings = Attention {
+            window,
+            skipped_keys,
+            soft_cap,
+            growth_start,
+            sinks: sinks.transpose()?,
+            bidirectional,
+            ..plain
+        };
         Ok(Self { heads, stored: place(0, cell.kv_heads, key_dim, value_dim), settings, indexer, chosen, columns })
     }
 

@@ -17,6 +17,7 @@ pub struct GqaAttention {
     /// These are the columns of those four.
     columns: [Range<usize>; 4],
     head_dim: usize,
+    clip: Option<f32>,
     query_norm: Option<Norm>,
     key_norm: Option<Norm>,
     across: Option<AcrossHeads>,
@@ -83,6 +84,7 @@ impl GqaAttention {
             projection,
             columns,
             head_dim: config.head_dim,
+            clip: config.clip,
             query_norm,
             key_norm,
             value_norm,
@@ -95,6 +97,9 @@ impl GqaAttention {
     /// Stores the rows' keys and values, unless the layer shares another's, and returns their queries.
     pub fn store(&self, pass: &mut ForwardPass, input: View, place: KvPlace, rotary: Option<Rotary>) -> Result<View> {
         let projected = pass.project_into(input, &self.projection, self.projected)?;
+        if let Some(most) = self.clip {
+            pass.backend.activate(projected, Activation::Clamp { least: -most, most }, None, projected)?;
+        }
         let [mut queries, mut keys, mut values, _] = self.columns.clone().map(|columns| projected.columns(columns));
         if keys.columns == 0 {
             self.query_norm.iter().try_for_each(|norm| pass.backend.norm(queries, norm, queries))?;
@@ -151,10 +156,10 @@ fn stored_parts(
         part("k_proj", kv_heads, key_heads),
         part("v_proj", kv_heads, &slice.kv_heads),
     ];
-    if config.fused_qkv {
+    if let Some(fused_name) = config.fused_qkv {
         let (outputs, mut offset) = ((heads + 2 * kv_heads) * head_dim, 0);
         for part in &mut qkv {
-            let fused = ProjectionPart { name: format!("{name}.qkv_proj"), ..part.within(offset, outputs) };
+            let fused = ProjectionPart { name: format!("{name}.{fused_name}"), ..part.within(offset, outputs) };
             offset += std::mem::replace(part, fused).outputs;
         }
     }

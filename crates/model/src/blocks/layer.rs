@@ -51,7 +51,7 @@ pub struct DecoderLayer {
 
 impl DecoderLayer {
     pub fn load(loader: &mut WeightLoader, model: &DecoderConfig, slice: &Slice, index: usize) -> Result<Self> {
-        Self::load_named(loader, &format!("{}layers.{index}", loader.prefix), model, slice, index)
+        Self::load_named(loader, &format!("{}{}.{index}", loader.prefix, model.layers_name), model, slice, index)
     }
 
     /// Loads layer `index` from the tensors whose names begin with `name`.

@@ -54,7 +54,9 @@ impl MlaAttention {
         let query = loader.linear(&[query], query_rank.unwrap_or(config.inputs), false)?;
 
         let expand = ProjectionPart::whole(format!("{name}.kv_b_proj"), config.heads * (plain_dim + value_dim));
-        let expand = loader.stored(&expand, kv_rank)?;
+        let source = loader.stored(&expand, kv_rank)?;
+        let copy = source.copy(loader.backend.reads_matrices());
+        let expand = source.part(&copy);
         let (mut to_latent, mut to_value) = (Vec::new(), Vec::new());
         for first_key in slice.heads.clone().map(|head| head * (plain_dim + value_dim)) {
             let mut transposed = vec![0.0; kv_rank * plain_dim];

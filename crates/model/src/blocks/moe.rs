@@ -14,12 +14,14 @@ use crate::scratch::{ScratchBuffer, ScratchSlot};
 pub struct MoeBlock {
     router: MatrixId,
     router_bias: Option<View>,
+    router_cap: Option<f32>,
     routing: Routing,
     table: Option<ExpertTable>,
     latent: Option<LatentProjections>,
     experts: RoutedExperts,
     shared: Option<Mlp>,
     shared_gate: Option<MatrixId>,
+    output_scale: f32,
     logits: ScratchBuffer,
     mixed: ScratchBuffer,
     shared_output: ScratchBuffer,
@@ -65,7 +67,10 @@ impl MoeBlock {
         let router = loader.matrix(&router, hidden, Storage::Native)?;
         let mut by_expert = |tensor: Option<&str>| -> Result<Option<View>> {
             let Some(tensor) = tensor else { return Ok(None) };
-            let values = loader.values(&format!("{name}.{tensor}"), &[count])?;
+            let name = format!("{name}.{tensor}");
+            // ERNIE has a row for each kind of input, which is text alone.
+            let has_rows = loader.find(&name).is_some_and(|tensor| tensor.shape().len() == 2);
+            let values = loader.values(&name, &[1, count][usize::from(!has_rows)..])?;
             loader.constant(&values).map(Some)
         };
         let router_bias = by_expert(config.router_bias.then(|| format!("{}.bias", config.router)).as_deref())?;
@@ -85,12 +90,14 @@ impl MoeBlock {
         Ok(Self {
             router,
             router_bias,
+            router_cap: config.router_cap,
             routing: Routing { bias, expert_scales, ..config.routing },
             table: ExpertTable::load(loader, &name, config)?,
             latent: config.latent.map(|latent| LatentProjections::load(loader, &name, hidden, latent)).transpose()?,
             experts,
             shared,
             shared_gate,
+            output_scale: config.output_scale,
             logits: loader.buffer(ScratchSlot::Small, count),
             mixed: loader.buffer(ScratchSlot::Mixed, own_hidden),
             shared_output: loader.buffer(ScratchSlot::Wide, own_hidden),
@@ -118,6 +125,9 @@ impl MoeBlock {
             Epilogue { bias: self.router_bias, ..Epilogue::STORE },
             logits,
         )?;
+        if let Some(cap) = self.router_cap {
+            pass.backend.activate(logits, Activation::SoftCap(cap), None, logits)?;
+        }
         let fixed = self.table.as_ref().map(|table| table.look_up(pass)).transpose()?;
         pass.backend.route(logits, &Routing { fixed, ..self.routing })?;
         match &self.latent {
@@ -138,8 +148,8 @@ impl MoeBlock {
         }
         let own = pass.own(output);
         match mode {
-            WriteMode::Replace => pass.backend.copy(mixed, 1.0, own)?,
-            WriteMode::Add(scale) => pass.backend.add(mixed, scale, own)?,
+            WriteMode::Replace => pass.backend.copy(mixed, self.output_scale, own)?,
+            WriteMode::Add(scale) => pass.backend.add(mixed, scale * self.output_scale, own)?,
         }
         pass.gather_shares(output)
     }

@@ -14,7 +14,8 @@ fn table_name(loader: &WeightLoader, model: &DecoderConfig) -> String {
 
 /// Names the tensor that the head reads. A stored head that differs from the table wins over `tie_word_embeddings`.
 fn head_name(loader: &WeightLoader, model: &DecoderConfig) -> String {
-    let own = format!("{}lm_head", loader.prefix_of("lm_head.weight", &["", "language_model.", "thinker."]));
+    let own =
+        format!("{}{}", loader.prefix_of("lm_head.weight", &["", "language_model.", "thinker."]), model.head_name);
     let [head, table] = [&own, &table_name(loader, model)].map(|name| loader.find(&format!("{name}.weight")));
     let differs = || head.zip(table).is_some_and(|(head, table)| head.hash_and_release() != table.hash_and_release());
     if model.tied && !differs() { table_name(loader, model) } else { own }

@@ -14,8 +14,10 @@ pub struct AttentionConfig {
     pub head_dim: usize,
     /// The width of what the query, key and value projections read. Only in an EAGLE-3 head is it not `hidden`.
     pub inputs: usize,
-    /// The query, key and value projections are stored as one tensor.
-    pub fused_qkv: bool,
+    /// The query, key and value projections are stored as one, under this name.
+    pub fused_qkv: Option<&'static str>,
+    /// Their outputs are limited to this magnitude.
+    pub clip: Option<f32>,
     pub qkv_bias: bool,
     pub output_bias: bool,
     pub head_norm: Option<HeadNorm>,
@@ -26,6 +28,8 @@ pub struct AttentionConfig {
     pub rope: Option<Rope>,
     pub scale: f32,
     pub soft_cap: Option<f32>,
+    /// Capped scores grow with the logarithm of a query's position, once that is past this.
+    pub growth_start: Option<usize>,
     /// A query sees at most this many keys.
     pub window: Option<usize>,
     /// It ignores this many keys at the start of a sequence. Only a drafter has any.
@@ -106,7 +110,8 @@ impl AttentionConfig {
             kv_heads,
             head_dim,
             inputs: hidden,
-            fused_qkv: false,
+            fused_qkv: None,
+            clip: None,
             qkv_bias: false,
             output_bias: false,
             head_norm: None,
@@ -117,6 +122,7 @@ impl AttentionConfig {
             rope: Some(Rope::read(fields, head_dim)?),
             scale: (head_dim as f32).powf(-0.5),
             soft_cap: None,
+            growth_start: None,
             window: None,
             skipped_keys: 0,
             sinks: false,

@@ -36,6 +36,9 @@ pub struct DecoderConfig {
     pub streams: Option<StreamsConfig>,
     pub names: NormNames,
 
+    /// A layer's number follows this, which must be one of the loader's `LAYER_LISTS`.
+    pub layers_name: &'static str,
+    pub head_name: &'static str,
     pub embedding_name: &'static str,
     pub embedding_scale: f32,
     /// Embeddings are normalized, without weights.
@@ -113,6 +116,8 @@ impl DecoderConfig {
                 mlp_norm: "post_attention_layernorm",
                 final_norm: "norm",
             },
+            layers_name: "layers",
+            head_name: "lm_head",
             embedding_name: "embed_tokens",
             embedding_scale: 1.0,
             embedding_norm: false,

@@ -80,6 +80,8 @@ pub struct MoeConfig {
     pub router: &'static str,
     /// The router adds a bias to its logits.
     pub router_bias: bool,
+    /// The logits have this soft cap.
+    pub router_cap: Option<f32>,
     /// The routing's rows are tensors, so they are set only when the layer is loaded.
     pub routing: Routing,
     /// These two name those tensors.
@@ -87,6 +89,8 @@ pub struct MoeConfig {
     pub expert_scales: Option<&'static str>,
     pub token_experts: Option<TokenExperts>,
     pub shared: Option<SharedExpert>,
+    /// The sum of the routed and the shared experts is multiplied by this.
+    pub output_scale: f32,
 }
 
 /// A tensor that lists the experts of each token of the vocabulary. The router then only weighs them.
@@ -142,11 +146,13 @@ impl MoeConfig {
             latent: None,
             router: "gate",
             router_bias: false,
+            router_cap: None,
             routing: Routing { normalize: fields.flag("norm_topk_prob")?, ..Routing::softmax(top_k) },
             selection_bias: None,
             expert_scales: None,
             token_experts: None,
             shared: None,
+            output_scale: 1.0,
         })
     }
 

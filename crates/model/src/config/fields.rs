@@ -52,6 +52,11 @@ impl ConfigFields {
         self
     }
 
+    /// Adds sizes under other keys. Each pair has the new key, and the key in `source`.
+    pub fn with_sizes(&self, source: &Self, keys: &[(&str, &str)]) -> Result<Self> {
+        keys.iter().try_fold(self.clone(), |fields, (new, own)| Ok(fields.with(new, source.size(own)?)))
+    }
+
     pub fn without(mut self, key: &str) -> Self {
         self.values.remove(key);
         self

@@ -7,6 +7,7 @@ use std::path::Path;
 use baton_protocol::SamplingDefaults;
 use serde_json::{Map, Value};
 
+use super::families::OwnSpelling;
 use super::{ConfigFields, ModelConfig, ModelOutline};
 use crate::{Error, Result};
 
@@ -111,8 +112,10 @@ impl Generation {
         settings.warn_of_max_length(context)?;
 
         let mut eos_ids = settings.of("eos_token_id").token_ids("eos_token_id")?;
-        let string_ids = settings.stop_string_ids(special_id).map_err(with_remedy)?;
+        let string_ids = settings.stop_string_ids(&special_id).map_err(with_remedy)?;
         eos_ids.extend(outline.eos_ids.iter().copied().chain(tokenizer_eos).chain(string_ids));
+        let own = OwnSpelling::find(&outline.model_type, &outline.architectures);
+        eos_ids.extend(own.iter().flat_map(|own| own.turn_ends).filter_map(|name| special_id(name)));
         let eos_ids = distinct_below(outline.vocab, eos_ids);
 
         let mut suppressed_ids = settings.of("suppress_tokens").token_ids("suppress_tokens")?;

@@ -77,6 +77,10 @@ const WRAPPERS: &[Wrapper] = &[
 /// Describes a checkpoint's decoder, and returns the settings that it was read from.
 pub fn read_decoder(top: &ConfigFields, architectures: &[String]) -> Result<(ConfigFields, DecoderConfig)> {
     let model_type: String = top.required("model_type")?;
+    if let Some(own) = families::OwnSpelling::find(&model_type, architectures) {
+        let (respelled, unchecked) = own.apply(top, architectures)?;
+        return Ok((top.clone(), describe(&respelled, &unchecked)?));
+    }
     let Some(wrapper) = WRAPPERS.iter().find(|wrapper| wrapper.model_type == model_type) else {
         return Ok((top.clone(), describe(top, architectures)?));
     };

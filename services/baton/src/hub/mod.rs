@@ -21,16 +21,24 @@ use self::cache::{HubCache, is_set};
 use self::remote::{ListedFile, Remote, RetryPolicy};
 
 const CONFIG: &str = "config.json";
+const TOKENIZER: &str = "tokenizer.json";
+/// Many repositories have these two beside a `tokenizer.json`, which makes them needless.
+const PIECES: &str = "tokenizer.model";
+const PIECES_ADDED: &str = "added_tokens.json";
 const WEIGHTS: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
 /// How many files are fetched at once.
 const PARALLEL_FILES: usize = 4;
 
 /// All that Baton reads besides the weights. A repository need not have each of them. `*` stands for a name.
-const SMALL_FILES: [&str; 19] = [
+const SMALL_FILES: [&str; 23] = [
     CONFIG,
-    "tokenizer.json",
+    TOKENIZER,
     "tiktoken.model",
+    "qwen.tiktoken",
+    "tokenizer.tok.json",
+    PIECES,
+    PIECES_ADDED,
     SHARD_INDEX,
     "generation_config.json",
     "hf_quant_config.json",
@@ -155,7 +163,11 @@ fn is_small_file(path: &str) -> bool {
 
 fn has_weights(snapshot: &Path) -> bool {
     let has = |file: &str| snapshot.join(file).exists();
-    has(CONFIG) && (has(WEIGHTS) || shards(snapshot).is_ok_and(|shards| shards.iter().all(|shard| has(shard))))
+    let mut files = fs::read_dir(snapshot).into_iter().flatten().flatten();
+    // Nothing lists the files of a sliced checkpoint, but they all enter the snapshot once the last has arrived.
+    let is_sliced = files.any(|file| Checkpoint::is_sliced_file(&file.file_name().to_string_lossy()));
+    has(CONFIG)
+        && (has(WEIGHTS) || is_sliced || shards(snapshot).is_ok_and(|shards| shards.iter().all(|shard| has(shard))))
 }
 
 /// Returns the revision's commit, and the list of all its files.
@@ -164,7 +176,9 @@ async fn fetch_small_files(cache: &HubCache, remote: &Remote, revision: &str) ->
     let commit = remote.commit(revision).await?;
     let listing = remote.list(&commit).await?;
     listed(remote, &listing, CONFIG)?;
-    fetch_files(cache, remote, &commit, listing.iter().filter(|file| is_small_file(&file.path)).collect()).await?;
+    let needless: &[&str] = if listed(remote, &listing, TOKENIZER).is_ok() { &[PIECES, PIECES_ADDED] } else { &[] };
+    let wanted = listing.iter().filter(|file| is_small_file(&file.path) && !needless.contains(&file.path.as_str()));
+    fetch_files(cache, remote, &commit, wanted.collect()).await?;
     Ok((commit, listing))
 }
 
@@ -173,8 +187,14 @@ async fn fetch_and_check(cache: &HubCache, remote: &Remote, revision: &str) -> R
     let (commit, listing) = fetch_small_files(cache, remote, revision).await?;
     // This is checked first, so that gigabytes are not fetched for a model that we cannot run.
     Checkpoint::check_config(cache.snapshot(&commit)).with_context(|| format!("cannot serve {}", remote.name))?;
-    listed(remote, &listing, WEIGHTS).or_else(|error| listed(remote, &listing, SHARD_INDEX).map_err(|_| error))?;
+    if listed(remote, &listing, SHARD_INDEX).is_err() && sliced_files(&listing).is_empty() {
+        listed(remote, &listing, WEIGHTS)?;
+    }
     Ok((commit, listing))
+}
+
+fn sliced_files(listing: &[ListedFile]) -> Vec<&ListedFile> {
+    listing.iter().filter(|file| is_name_part(&file.path) && Checkpoint::is_sliced_file(&file.path)).collect()
 }
 
 fn listed<'a>(remote: &Remote, listing: &'a [ListedFile], path: &str) -> Result<&'a ListedFile> {
@@ -188,6 +208,7 @@ async fn fetch(cache: &HubCache, remote: &Remote, revision: &str) -> Result<Path
     let (snapshot, find) = (cache.snapshot(&commit), |path: &str| listed(remote, &listing, path));
     // Like transformers, and like the loader, this prefers the single file to an index that was left beside it.
     let weights: Result<_> = match find(WEIGHTS) {
+        Err(_) if find(SHARD_INDEX).is_err() => Ok(sliced_files(&listing)),
         Err(_) => shards(&snapshot)?.iter().map(|shard| find(shard)).collect(),
         Ok(file) => Ok(vec![file]),
     };

@@ -1,12 +1,16 @@
 //! Describes each decoder family by what sets it apart from Llama.
 
+mod chatglm;
+mod dbrx;
 mod deepseek;
 mod deepseek_v4;
+mod ernie;
 mod family;
 mod gemma;
 mod gemma4;
 mod glm;
 mod granite;
+mod grok;
 mod indexed;
 mod lfm2;
 mod llama;
@@ -17,20 +21,27 @@ mod nemotron;
 mod openai;
 mod phi;
 mod qwen;
+mod qwen1;
 mod qwen_hybrid;
 mod qwen_vl;
 mod settings;
+mod spellings;
 
 pub use family::DecoderFamily;
+pub use spellings::OwnSpelling;
 
 const MAKERS: &[&[DecoderFamily]] = &[
     llama::FAMILIES,
+    chatglm::FAMILIES,
+    dbrx::FAMILIES,
     deepseek::FAMILIES,
     deepseek_v4::FAMILIES,
+    ernie::FAMILIES,
     gemma::FAMILIES,
     gemma4::FAMILIES,
     glm::FAMILIES,
     granite::FAMILIES,
+    grok::FAMILIES,
     indexed::FAMILIES,
     lfm2::FAMILIES,
     minimax::FAMILIES,
@@ -39,6 +50,7 @@ const MAKERS: &[&[DecoderFamily]] = &[
     nemotron::FAMILIES,
     openai::FAMILIES,
     phi::FAMILIES,
+    qwen1::FAMILIES,
     qwen::FAMILIES,
     qwen_hybrid::FAMILIES,
     qwen_vl::FAMILIES,

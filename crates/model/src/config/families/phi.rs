@@ -15,7 +15,7 @@ pub const FAMILIES: &[DecoderFamily] = &[DecoderFamily {
 
 fn phi3(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     fields.unset(&["attention_bias", "mlp_bias", "lm_head_bias"])?;
-    model.each_attention(|_, attention| attention.fused_qkv = true);
+    model.each_attention(|_, attention| attention.fused_qkv = Some("qkv_proj"));
     model.each_mlp(|_, mlp| mlp.projections = Projections::FUSED);
     slide(fields, model, |_| true)
 }

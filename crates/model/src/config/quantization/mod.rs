@@ -44,12 +44,17 @@ pub enum Quantization {
         /// A group's inputs need not be neighbours, so `g_idx` must be there.
         scattered: bool,
     },
+    /// These are symmetric 4-bit weights in the order of Marlin's kernel.
+    Marlin {
+        group_size: Option<usize>,
+    },
     Scaled(ScaledFormats),
 }
 
 impl Quantization {
     pub(super) fn read(fields: &ConfigFields) -> Result<Self> {
         let (quantization, understood) = match lowercase(fields, "quant_method")?.as_deref() {
+            Some("awq" | "gptq" | "marlin") if is_marlin(fields)? => (marlin(fields)?, INT4_SETTINGS),
             Some("awq") => (int4(fields, &[("gemm", Int4Packing::Awq)])?, INT4_SETTINGS),
             Some("gptq") => {
                 (int4(fields, &[("gptq", Int4Packing::Gptq), ("gptq_v2", Int4Packing::GptqV2)])?, INT4_SETTINGS)
@@ -83,14 +88,36 @@ impl Quantization {
     /// the narrowest, which is usually that of the experts.
     pub fn bits_per_weight(&self) -> f64 {
         match *self {
-            Self::Int4 { group_size, .. } => bits_with_scales(4, group_size),
+            Self::Int4 { group_size, .. } | Self::Marlin { group_size } => bits_with_scales(4, group_size),
             Self::Scaled(formats) => formats.bits,
         }
     }
 }
 
-const INT4_SETTINGS: &str =
-    "act_bits backend bits checkpoint_format data_type desc_act dynamic format group_size pack_dtype version";
+const INT4_SETTINGS: &str = "act_bits backend bits checkpoint_format data_type desc_act dynamic format group_size is_marlin_format \
+     pack_dtype version";
+
+const FORMAT_KEYS: [&str; 3] = ["checkpoint_format", "format", "version"];
+
+fn is_marlin(fields: &ConfigFields) -> Result<bool> {
+    let mut is_named = fields.flag("is_marlin_format")?;
+    for key in FORMAT_KEYS.into_iter().chain(["quant_method"]) {
+        is_named |= lowercase(fields, key)?.as_deref() == Some("marlin");
+    }
+    Ok(is_named)
+}
+
+/// Marlin's packing has no room for zero points, or for the group of each input.
+fn marlin(fields: &ConfigFields) -> Result<Quantization> {
+    fields.only("sym", true)?;
+    fields.unset(&["zero_point"])?;
+    match int4(fields, &[("marlin", Int4Packing::Rows)])? {
+        Quantization::Int4 { group_size, scattered, .. } if !scattered || group_size.is_none() => {
+            Ok(Quantization::Marlin { group_size })
+        }
+        _ => Err(fields.unsupported("desc_act")),
+    }
+}
 
 /// `formats` are the method's layouts by name, the usual one first.
 fn int4(fields: &ConfigFields, formats: &[(&str, Int4Packing)]) -> Result<Quantization> {
@@ -99,7 +126,7 @@ fn int4(fields: &ConfigFields, formats: &[(&str, Int4Packing)]) -> Result<Quanti
     fields.only("data_type", "int")?;
     fields.only("pack_dtype", "int32")?;
     let mut named = None;
-    for key in ["checkpoint_format", "format", "version"] {
+    for key in FORMAT_KEYS {
         if let Some(name) = lowercase(fields, key)? {
             let format = formats.iter().find(|format| format.0 == name);
             let agreeing = format.filter(|format| named.is_none_or(|earlier| earlier == format.1));
