@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import quantize
+import tokenizers
 import torch
+import transformers
 
 Json = dict[str, Any]
 
@@ -47,6 +49,22 @@ class Fixture:
     publish: Callable[[Path], None] | None = None
     # Makes a vision model's processor from a tokenizer and a chat template.
     processor: Callable[[Any, str], Any] | None = None
+    # A vision model has a case for each of these files, with a picture of this width and height.
+    pictures: dict[str, tuple[int, int]] = field(default_factory=lambda: {"wide.png": (83, 50), "tall.png": (30, 41)})
+    # Writes other inputs than pictures into the folder, and returns each case with what the model takes besides tokens.
+    prompts: Callable[[Path], list[tuple[Json, Json]]] | None = None
+    # The class that makes and loads the model, if it is not the usual one.
+    auto_class: Any = None
+
+
+def byte_tokenizer(special: list[str], **named: str) -> Any:
+    """Has a token for each byte, followed by the special ones."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({char: i for i, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(special)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **named)
 
 
 def rope(kind: str, **settings: float) -> Json:

@@ -9,7 +9,7 @@ Each folder's expected.json holds:
   cases[].logprobs       of tokens[1:], each given those before it
   cases[].embedding      the last prompt token's final hidden state, at unit length
   cases[].adapter        a folder under adapters/, or null
-  cases[].image          null, or the picture's file, the prompt's text, and the span of tokens that stands for it
+  cases[].image          null, or a picture's or a clip's file, the prompt's text, and the span of tokens that stands for it
   bfloat16               transformers' own error in bfloat16: mean and max over logprobs, and the embeddings' distance
 """
 
@@ -27,10 +27,9 @@ from unittest import mock
 
 import pictures
 import quantize
-import tokenizers
 import torch
 import transformers
-from fixture import SHAPE, Fixture, Json
+from fixture import SHAPE, Fixture, Json, byte_tokenizer
 from peft import LoraConfig, PeftModel, get_peft_model
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -49,6 +48,8 @@ FAMILIES: dict[str, Fixture] = {
 
 
 def auto_class(fixture: Fixture) -> Any:
+    if fixture.auto_class:
+        return fixture.auto_class
     # transformers lists Mistral 4's decoder only among the models that see.
     sees = "vision_config" in fixture.config or fixture.model_type == "mistral4"
     return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
@@ -74,7 +75,7 @@ def randomize(model: torch.nn.Module) -> None:
 
 
 def write_checkpoint(fixture: Fixture, folder: Path) -> None:
-    settings = fixture.config if "vision_config" in fixture.config else SHAPE | fixture.config
+    settings = fixture.config if fixture.config.keys() & {"vision_config", "audio_config"} else SHAPE | fixture.config
     config = transformers.AutoConfig.for_model(fixture.model_type, **json.loads(json.dumps(settings)))
     model = auto_class(fixture).from_config(config)
     randomize(model)
@@ -118,13 +119,8 @@ def round_weights(folder: Path, pack: Callable[[str, torch.Tensor], quantize.Sto
 
 
 def write_processor(fixture: Fixture, folder: Path) -> Any:
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({char: i for i, char in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
     markers = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
-    tokenizer.add_special_tokens(["<image>", "<fake_token_around_image>", "<global-img>", *markers])
-    text = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+    text = byte_tokenizer(["<image>", "<fake_token_around_image>", "<global-img>", *markers])
     template = (
         "{% for message in messages %}{% if message.content is string %}{{ message.content }}{% else %}"
         "{% for part in message.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
@@ -150,6 +146,8 @@ def load(fixture: Fixture, folder: Path, dtype: torch.dtype, adapter: str | None
 
 def prompts(fixture: Fixture, folder: Path) -> list[tuple[Json, Json]]:
     """Each case so far, and what the model takes besides its tokens."""
+    if fixture.prompts:
+        return fixture.prompts(folder)
     if "vision_config" not in fixture.config or fixture.text_only:
         return [
             ({"tokens": torch.randint(SHAPE["vocab_size"], (length,)).tolist(), "adapter": adapter, "image": None}, {})
@@ -158,7 +156,7 @@ def prompts(fixture: Fixture, folder: Path) -> list[tuple[Json, Json]]:
         ]
     processor, cases = write_processor(fixture, folder), []
     before, after = "Here is a picture: ", " Say what it shows, in a few plain words."
-    for seed, (name, size) in enumerate({"wide.png": (83, 50), "tall.png": (30, 41)}.items()):
+    for seed, (name, size) in enumerate(fixture.pictures.items()):
         pictures.blobs(*size, seed).save(folder / name)
         text = f"{before}<image>{after}"
         inputs = processor(text=text, images=[Image.open(folder / name)], return_tensors="pt")

@@ -30,7 +30,7 @@ fn assert_expands_as_transformers_does(model: &Path, fixture: &Fixture) {
 
 #[test]
 fn placeholders_expand_as_in_transformers() {
-    for fixture in ["llava", "idefics3", "qwen2_5_vl", "qwen3_vl_moe"].map(Fixture::named) {
+    for fixture in ["llava", "llava_next", "idefics3", "qwen2_5_vl", "qwen3_vl_moe"].map(Fixture::named) {
         assert_expands_as_transformers_does(&fixture.folder, &fixture);
     }
 }
@@ -53,7 +53,7 @@ fn llava_loads_as_it_is_published() {
 
 #[test]
 fn the_size_of_the_encoders_slices_changes_no_bit() {
-    for fixture in ["llava", "idefics3", "qwen2_5_vl", "qwen3_vl_moe"].map(Fixture::named) {
+    for fixture in ["llava", "llava_next", "qwen3_asr", "idefics3", "qwen2_5_vl", "qwen3_vl_moe"].map(Fixture::named) {
         let expected = outputs(&fixture, &options()).unwrap();
         for tokens in [1, 27] {
             let found = outputs(&fixture, &EngineOptions { max_prefill_tokens: Some(tokens), ..options() }).unwrap();

@@ -29,6 +29,7 @@ mod released;
 mod sparse;
 mod states;
 mod steps;
+mod towers;
 mod updates;
 mod whole_experts;
 

@@ -8,7 +8,7 @@ use crate::families::assert_noticed;
 use crate::{Altered, assert_refused, options, outputs, verdict};
 
 /// Sets the value at a path of `config.json`.
-fn with_setting(fixture: &str, path: &str, value: Value) -> Altered {
+pub fn with_setting(fixture: &str, path: &str, value: Value) -> Altered {
     Altered::fixture(fixture)
         .json("config.json", |config| *path.split('.').fold(config, |part, key| &mut part[key]) = value)
 }

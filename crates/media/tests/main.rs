@@ -1,3 +1,5 @@
+mod towers;
+
 use std::io::Cursor;
 
 use baton_media::{Error, MAX_IMAGE_BYTES, MAX_IMAGES, MediaKind, Processor, Result};

@@ -55,7 +55,12 @@ async fn embedding(router: &Router, case: &Case, answer: &Answer) -> Vec<f32> {
 }
 
 pub async fn check(fixture: &Fixture, flags: &[&str]) {
-    check_on(&serve(fixture, flags).await, fixture).await;
+    let router = serve(fixture, flags).await;
+    if fixture.cases[0].image.as_ref().is_some_and(|media| media.file.ends_with(".wav")) {
+        crate::towers::check_transcriptions(&router, fixture).await;
+        return assert_was_split(&router, fixture).await;
+    }
+    check_on(&router, fixture).await;
 }
 
 /// Sends all of a fixture's cases at once, so that adapters mix in a batch, and then again, to be served from cache.
@@ -78,6 +83,10 @@ async fn check_on(router: &Router, fixture: &Fixture) {
         assert!(cached.usage.cached_tokens > 0, "{}", fixture.name);
         assert_eq!(cached.choices, first.choices, "{}", fixture.name);
     }
+    assert_was_split(router, fixture).await;
+}
+
+async fn assert_was_split(router: &Router, fixture: &Fixture) {
     let received =
         router.workers().await.into_iter().filter_map(|worker| worker["transfer"]["bytes_received"].as_u64());
     assert!(received.sum::<u64>() > 0, "{}", fixture.name);

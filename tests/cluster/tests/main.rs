@@ -55,6 +55,7 @@ mod teams;
 mod telemetry;
 mod tiers;
 mod token_rules;
+mod towers;
 mod training;
 mod training_outputs;
 mod workload;

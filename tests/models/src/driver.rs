@@ -90,34 +90,32 @@ impl Driver {
         on_threads(&mut self.engines, |engine| work(engine.as_mut()))
     }
 
-    /// Gives a sequence the image that stands at `span`. A step runs after each slice of the encoder, as on a busy
-    /// worker, and overwrites the first page.
+    /// Gives a sequence the image or the clip that stands at `span`. A step runs after each slice of the encoder, as on
+    /// a busy worker, and overwrites the first page.
     pub fn add_image(&mut self, sequence: &mut Sequence, file: &[u8], span: Range<usize>) -> Result<()> {
         let processor = self.processor.clone().expect("the model takes no images");
-        let grid = processor.grid(baton_media::measure(file).unwrap());
-        sequence.grids.extend(grid.map(|(columns, rows)| ImageGrid {
-            start: span.start as u32,
-            columns,
-            rows,
-            time: None,
-        }));
-        let tiles = processor.tiles(MediaKind::Image, file, grid, || true).unwrap();
+        let (kind, data, grid) = match processor.audio() {
+            Some(_) => (MediaKind::Audio, samples(file), None),
+            None => (MediaKind::Image, file.to_vec(), processor.grid(baton_media::measure(file).unwrap())),
+        };
+        let start = span.start as u32;
+        sequence.grids.extend(grid.map(|(columns, rows)| ImageGrid { start, columns, rows, time: None }));
         let tables = (0..self.info().groups.attention() as u32).map(|page| [PageId(page)][..].into()).collect();
         let other = Chunk { tokens: vec![1, 2], tables, ..Chunk::default() };
-        let between = Step { chunks: vec![other], ..Step::default() };
-        for run in processor.runs(MediaKind::Image, &sequence.tokens, span, grid) {
+        let (between, mut encoded) = (Step { chunks: vec![other], ..Step::default() }, Vec::new());
+        for tile in processor.tiles(kind, &data, grid, || true).unwrap() {
             let mut embeddings = TileEmbeddings::new(processor.tile_tokens(grid), self.info().hidden_size);
-            let mut slice = TileSlice::First {
-                width: tiles[run.tile].width,
-                frames: tiles[run.tile].frames,
-                rgb: tiles[run.tile].rgb.clone(),
-            };
+            let mut slice = TileSlice::First { width: tile.width, frames: tile.frames, rgb: tile.rgb.clone() };
             while !embeddings
                 .extend(on_threads(&mut self.engines, |engine| engine.encode(slice.clone()))?.swap_remove(0))
             {
-                slice = TileSlice::Next { lane: processor.lane(&tiles[run.tile]) };
+                slice = TileSlice::Next { lane: processor.lane(&tile) };
                 self.step(&between)?;
             }
+            encoded.push(embeddings);
+        }
+        for run in processor.runs(kind, &sequence.tokens, span, grid) {
+            let embeddings = encoded[run.tile].clone();
             sequence.images.push((run, embeddings));
         }
         Ok(())
@@ -255,4 +253,10 @@ fn on_threads<T: Send, R: Send>(
         let running: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
         running.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
+}
+
+/// Turns a fixture's WAV file, which has the shortest header and 16-bit samples, into the floats that a worker is given.
+fn samples(file: &[u8]) -> Vec<u8> {
+    let samples = file[44..].as_chunks::<2>().0.iter().map(|&sample| f32::from(i16::from_le_bytes(sample)) / 32768.0);
+    samples.flat_map(f32::to_le_bytes).collect()
 }

@@ -41,7 +41,7 @@ pub struct CaseImage {
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 pub struct Errors {
     pub mean: f32,
-    max: f32,
+    pub max: f32,
     embedding: f32,
 }
 

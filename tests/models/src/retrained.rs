@@ -18,6 +18,9 @@ pub fn retrained(from: &Path, to: &Path, seed: u64) -> io::Result<()> {
                 change_floats(&mut bytes, seed)?;
             }
             fs::write(to.join(entry.file_name()), bytes)?;
+        } else if from.ends_with("vit") || entry.file_name() == "vit" {
+            // Yi-VL keeps its encoder's settings in a folder within this one.
+            retrained(&entry.path(), &to.join(entry.file_name()), seed)?;
         }
     }
     Ok(())

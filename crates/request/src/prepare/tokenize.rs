@@ -103,7 +103,10 @@ fn tokenize(mut prompt: TokenizedPrompt, limit: usize, model: &ResolvedModel) ->
             if ids.len() > limit {
                 Err(Error::TooLong { limit })
             } else {
-                check_ids("prompt", ids.iter(), limit, &model.info)?;
+                // Yi-VL's placeholder lies beyond its vocabulary, and is gone once the prompt is expanded.
+                let placeholder = if prompt.item.images.is_empty() { None } else { model.image_token() };
+                let others: Vec<_> = ids.iter().filter(|&&id| Some(id) != placeholder).collect();
+                check_ids("prompt", others.into_iter(), limit, &model.info)?;
                 Ok(EncodedInput { ids, second_segment: None })
             }
         }
