@@ -11,8 +11,8 @@ use baton_protocol::{AdapterId, AdapterInfo, Chunk, RowOutput, Step, TileRows, T
 
 use crate::blocks::{
     ClassifierHead, DecoderLayer, ExpertLog, ForwardPass, ImageInputs, LayerInputs, LmHead, PassParts, RotaryTables,
-    ShardLinks, StreamConnection, StreamReader, TextEncoder, TokenEmbedding, TokenPosition, VisionEncoder, dispatch,
-    expert_copies, load_input_norm, start_streams,
+    ShardLinks, StreamConnection, StreamReader, TextEncoder, TokenEmbedding, VisionEncoder, dispatch, expert_copies,
+    load_input_norm, start_streams,
 };
 use crate::config::{DecoderConfig, LayerConfig};
 use crate::drafter::{Drafter, ModelParts, Taps};
@@ -427,11 +427,12 @@ impl DecoderStack {
             let image_rows = with_rows(step).flat_map(|(chunk, first_row)| self.images.rows(chunk, first_row));
             inputs.begin(pass, tokens, &Vec::from_iter(image_rows), residual)?;
         }
-        let positions = self.rotary.write(pass, &TokenPosition::of_step(step))?;
+        let positions = self.rotary.write_step(pass, step)?;
 
         let mut normed = self.layers[0].normalize(pass, residual)?;
         for (index, layer) in self.layers.iter().enumerate() {
             self.taps.take(pass, index, residual)?;
+            normed = layer.add_ngrams(pass, residual, normed)?;
             let stored = layer.store(pass, normed, positions[index])?;
             // Once the last KV or state is stored, only the rows that give outputs matter.
             let is_tapped = self.taps.has_after(index) || expert_log.is_some();

@@ -283,6 +283,30 @@ impl<'a> WeightLoader<'a> {
         self.backend.load_matrix(&[part], Storage::Native)
     }
 
+    /// Makes a matrix of some rows of a table, whose rows lie in one tensor after another. FP8 rows are widened as they
+    /// are, and the caller applies their scale.
+    pub fn table(&mut self, names: &[String], rows: Range<usize>, width: usize) -> Result<MatrixId> {
+        let (mut parts, mut first) = (Vec::new(), 0);
+        for name in names {
+            let count = self.tensors.get(name)?.shape().first().copied().unwrap_or(0);
+            let [start, end] = [rows.start, rows.end].map(|row| row.saturating_sub(first).min(count));
+            if start < end {
+                let values = self.tensor(name)?.shaped(&[count, width])?.table_floats()?;
+                parts.push(MatrixPart { take: start..end, ..MatrixPart::whole(Weights::Dense(values), count, width) });
+            }
+            first += count;
+        }
+        ensure!(
+            !rows.is_empty() && rows.end <= first,
+            Malformed,
+            "the table that begins with {} has no rows {rows:?}",
+            names[0]
+        );
+        let matrix = self.backend.load_matrix(&parts, Storage::Native)?;
+        self.release_mapped();
+        Ok(matrix)
+    }
+
     /// Loads a [`matrix`](Self::matrix) with its bias, and lets adapters target it.
     pub fn linear(&mut self, parts: &[ProjectionPart], inputs: usize, has_bias: bool) -> Result<Linear> {
         let matrix = self.matrix(parts, inputs, self.storage)?;

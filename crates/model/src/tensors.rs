@@ -238,6 +238,11 @@ impl<'a> Tensor<'a> {
         Ok(Floats { kind, bytes: self.bytes() })
     }
 
+    /// Reads the floats that a table may be, which include FP8.
+    pub fn table_floats(&self) -> Result<Floats<'a>> {
+        if self.dtype() == Dtype::F8_E4M3 { self.scales() } else { self.floats() }
+    }
+
     /// Reads the floats that scales may be. Files older than the E8M0 type keep it as plain bytes.
     pub fn scales(&self) -> Result<Floats<'a>> {
         let kind = if self.dtype() == Dtype::U8 { Some(FloatType::E8m0) } else { float_type(self.dtype()) };

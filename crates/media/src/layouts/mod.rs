@@ -27,6 +27,7 @@ pub fn find(model_type: &str) -> Option<ReadPreprocessing> {
         "llava_next" => Some(llava_next::read),
         "qwen3_asr" => Some(qwen_asr::read),
         "qwen2_vl" | "qwen2_5_vl" | "qwen3_vl" | "qwen3_vl_moe" | "qwen3_5" | "qwen3_5_moe" => Some(qwen::read),
+        "qwen4" | "qwen4_exp" | "qwen4_moe" => Some(qwen::read),
         _ => None,
     }
 }

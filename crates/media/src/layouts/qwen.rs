@@ -50,7 +50,8 @@ pub fn read(model: &ConfigFile, images: &ConfigFile) -> Result<Option<Preprocess
         least_pixels: pixels("min_pixels", "size.shortest_edge")?,
         most_pixels: pixels("max_pixels", "size.longest_edge")?,
     };
-    let is_newer = model.value("model_type").as_str().is_some_and(|name| name.starts_with("qwen3_5"));
+    let is_newer =
+        model.value("model_type").as_str().is_some_and(|name| name.starts_with("qwen3_5") || name.starts_with("qwen4"));
     let model = model.with_defaults(json!({"image_token_id": if is_newer { 248056 } else { 151655 }}));
     Preprocessing::new(&model, layout, PatchFormat { frames, ..PatchFormat::read(&images, side, merged)? }).map(Some)
 }

@@ -54,14 +54,17 @@ impl AttentionBlock {
 
         let cell @ PageLayout { key_dim, value_dim, kv_type, .. } =
             config.heads_of_cell(slice.cells, slice.layout.kv_type);
-        let place = |first: usize, count, key_dim, value_dim| {
-            let offset = slice.place(index).kv_offset + first * cell.head_bytes();
+        let place = |first_byte: usize, count, key_dim, value_dim| {
+            let offset = slice.place(index).kv_offset + first_byte;
             KvPlace {
                 layer: slice.attention_layer(index),
                 heads: Some(CellHeads { offset, count, key_dim, value_dim }),
             }
         };
-        let indexer = Indexer::load(loader, name, config, style, &own, |dim| place(cell.kv_heads, 1, dim, 0))?;
+        let index_dim = config.index.map_or(0, |index| index.stored_heads().1);
+        let index_bytes = PageLayout { key_dim: index_dim, value_dim: 0, ..cell }.head_bytes();
+        let index_places = [0, index_bytes].map(|before| place(cell.page_bytes() + before, 1, index_dim, 0));
+        let indexer = Indexer::load(loader, name, config, style, &own, index_places)?;
         let sparsity = config.index.map(|index| index.sparsity);
         let chosen = sparsity.map(|it| (it, loader.buffer(ScratchSlot::Chosen, own.attended.len() * it.top)));
         let group = own.heads.len() / own.attended.len();
@@ -73,7 +76,7 @@ impl AttentionBlock {
         });
         let AttentionConfig { scale, window, skipped_keys, soft_cap, growth_start, bidirectional, .. } = *config;
         let (first, count) = (own.attended.start - own.kv_heads.start, own.attended.len() / slice.kv_heads.len());
-        let plain = Attention::new(place(first, count, key_dim, value_dim), group, scale);
+        let plain = Attention::new(place(first * cell.head_bytes(), count, key_dim, value_dim), group, scale);
         let settings = Attention {
             window,
             skipped_keys,
@@ -101,7 +104,7 @@ impl AttentionBlock {
                 AttentionHeads::Gqa(_) => None,
                 AttentionHeads::Mla(heads) => heads.compressed_queries(pass, normed.rows),
             };
-            indexer.choose(pass, [normed, compressed.unwrap_or(normed)], rotary, chosen)?;
+            indexer.choose(pass, [normed, compressed.unwrap_or(normed)], positions, chosen)?;
         }
         Ok(queries)
     }

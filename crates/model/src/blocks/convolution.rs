@@ -65,12 +65,23 @@ pub fn load_taps(
     state: StatePlace,
 ) -> Result<Convolution> {
     let stored = loader.values(&format!("{name}.weight"), &[all, 1, taps])?;
-    let by_tap = (0..taps).flat_map(|tap| channels.iter().map(move |channel| channel * taps + tap));
-    let weight = loader.constant(&Vec::from_iter(by_tap.map(|index| stored[index])))?.reshape(taps, channels.len());
-    let mut convolution = Convolution { state, weight, bias: None };
+    let mut convolution = taps_of(loader, &stored, taps, channels, state)?;
     if has_bias {
         let bias = loader.values(&format!("{name}.bias"), &[all])?;
         convolution.bias = Some(loader.constant(&Vec::from_iter(channels.iter().map(|&channel| bias[channel])))?);
     }
     Ok(convolution)
+}
+
+/// Makes a convolution without a bias of some channels. `stored` has the taps of one channel after another.
+pub fn taps_of(
+    loader: &mut WeightLoader,
+    stored: &[f32],
+    taps: usize,
+    channels: &[usize],
+    state: StatePlace,
+) -> Result<Convolution> {
+    let by_tap = (0..taps).flat_map(|tap| channels.iter().map(move |channel| channel * taps + tap));
+    let weight = loader.constant(&Vec::from_iter(by_tap.map(|index| stored[index])))?.reshape(taps, channels.len());
+    Ok(Convolution { state, weight, bias: None })
 }

@@ -8,6 +8,7 @@ use super::layer_inputs::LayerInputBlock;
 use super::mixer::Mixer;
 use super::mlp::Mlp;
 use super::moe::MoeBlock;
+use super::ngrams::NgramBlock;
 use super::rotary::RowPositions;
 use super::{ForwardPass, StreamConnection, StreamReader, WriteMode, load_input_norm};
 use crate::config::{DecoderConfig, FeedForwardConfig, LayerConfig, Residual};
@@ -32,6 +33,7 @@ impl FeedForward {
 }
 
 pub struct DecoderLayer {
+    ngrams: Option<Box<NgramBlock>>,
     input_norm: Norm,
     mixer: Option<Mixer>,
     after_attention: Option<Norm>,
@@ -84,6 +86,7 @@ impl DecoderLayer {
         let layer_input = model.layer_inputs.map(|config| LayerInputBlock::load(loader, name, model, config, index));
         let LayerConfig { mixer, feed_forward } = &model.layers[index];
         Ok(Self {
+            ngrams: NgramBlock::load(loader, name, model, slice, index)?.map(Box::new),
             input_norm,
             mixer: mixer.as_ref().map(|mixer| Mixer::load(loader, name, model, mixer, slice, index)).transpose()?,
             after_attention: after_attention?,
@@ -115,6 +118,13 @@ impl DecoderLayer {
         let Some(connections) = &self.connections else { return pass.norm(residual, &self.input_norm, self.normed) };
         let normed = pass.view(self.normed, residual.rows);
         connections[0].read(pass, residual, normed).map(|()| normed)
+    }
+
+    /// Adds what the layer's n-gram tables have for the rows, if it has any, and returns its input as that is then.
+    pub fn add_ngrams(&self, pass: &mut ForwardPass, residual: View, normed: View) -> Result<View> {
+        let Some(ngrams) = &self.ngrams else { return Ok(normed) };
+        ngrams.run(pass, residual)?;
+        self.normalize(pass, residual)
     }
 
     /// Prepares [`finish`](Self::finish) for a residual stream that has lost rows since the layer's input was computed.

@@ -10,7 +10,7 @@ use super::convolution::ShortConvolution;
 use super::linear_attention::LinearAttention;
 use super::rotary::RowPositions;
 use super::{ForwardPass, WriteMode};
-use crate::config::{DecoderConfig, LayerPlace, MixerConfig, Recurrence};
+use crate::config::{DecoderConfig, LayerPlace, LinearKind, MixerConfig, Recurrence};
 use crate::loader::{Linear, WeightLoader};
 use crate::scratch::{ScratchBuffer, ScratchSlot};
 use crate::{Result, Shard, Slice};
@@ -41,14 +41,6 @@ impl Mixer {
         slice: &Slice,
         index: usize,
     ) -> Result<Self> {
-        // A rank gives the share of the columns that goes with its query heads.
-        let shard = loader.shard;
-        let of_rank = |rank| Slice::new(model, Shard { rank, stage: 0, stages: 1, ..shard }, slice.layout.kv_type);
-        let slices = (0..shard.ranks).map(of_rank).collect::<Result<Vec<_>>>()?;
-        let shares = |width: usize| {
-            let column = |head: usize| head * width / model.first_attention().heads;
-            Vec::from_iter(slices.iter().map(|slice| column(slice.heads.start)..column(slice.heads.end)))
-        };
         let (block, width, output_name, has_bias) = match *config {
             MixerConfig::Attention(ref config) => {
                 let (name, width) = (format!("{name}.{}", config.names.block), config.outputs());
@@ -70,7 +62,8 @@ impl Mixer {
             MixerConfig::Recurrence(Recurrence::Linear(ref config)) => {
                 let name = format!("{name}.{}", config.name);
                 let block = LinearAttention::load(loader, &name, model, config, slice, state_place(slice, index))?;
-                let output_name = format!("{name}.out_proj");
+                let is_kda = matches!(config.kind, LinearKind::Kda { .. });
+                let output_name = format!("{name}.{}", if is_kda { "o_proj" } else { "out_proj" });
                 (MixerBlock::Linear(block.into()), config.heads.outputs(), output_name, config.projection_bias)
             }
         };
@@ -78,7 +71,7 @@ impl Mixer {
             columns: match &block {
                 MixerBlock::Attention(block) => block.columns.clone(),
                 MixerBlock::Compressed(block) => block.columns.clone(),
-                _ => shares(width),
+                _ => head_shares(loader.shard, model, slice, width)?,
             },
             block,
             output: loader.shared_linear(output_name, width, model.hidden, has_bias)?,
@@ -132,7 +125,17 @@ impl Mixer {
     }
 }
 
-fn state_place(slice: &Slice, index: usize) -> StatePlace {
+/// Lists each rank's share of a recurrent block's `width` columns, which is the share that goes with its query heads.
+pub fn head_shares(shard: Shard, model: &DecoderConfig, slice: &Slice, width: usize) -> Result<Vec<Range<usize>>> {
+    let column = |head: usize| head * width / model.first_attention().heads;
+    let of_rank = |rank| {
+        let heads = Slice::new(model, Shard { rank, stage: 0, stages: 1, ..shard }, slice.layout.kv_type)?.heads;
+        Ok(column(heads.start)..column(heads.end))
+    };
+    (0..shard.ranks).map(of_rank).collect()
+}
+
+pub fn state_place(slice: &Slice, index: usize) -> StatePlace {
     let LayerPlace { slot, state_offset, .. } = slice.place(index);
     StatePlace { slot, offset: state_offset }
 }

@@ -12,9 +12,6 @@ use crate::loader::{Linear, ProjectionPart, WeightLoader};
 use crate::scratch::{ScratchBuffer, ScratchSlot};
 use crate::shard::HeadSlice;
 
-/// The norms inside the block ignore `rms_norm_eps`.
-const INNER_EPSILON: f32 = 1e-6;
-
 pub struct MlaAttention {
     shape: MlaShape,
     compress_query: Option<(Linear, Norm, ScratchBuffer)>,
@@ -39,8 +36,8 @@ impl MlaAttention {
         shape: MlaShape,
         slice: &HeadSlice,
     ) -> Result<Self> {
-        let MlaShape { query_rank, kv_rank, plain_dim, value_dim } = shape;
-        let (key_dim, style) = (config.cached_dims().0, NormStyle::rms(INNER_EPSILON));
+        let MlaShape { query_rank, kv_rank, plain_dim, value_dim, epsilon } = shape;
+        let (key_dim, style) = (config.cached_dims().0, NormStyle::rms(epsilon));
         let compress_query = match query_rank {
             Some(rank) => Some((
                 loader.linear(&[ProjectionPart::whole(format!("{name}.q_a_proj"), rank)], config.inputs, false)?,
@@ -106,7 +103,9 @@ impl MlaAttention {
         pass.backend.head_matmul(projected, &self.to_latent, [kv_rank, plain_dim], queries)?;
         let heads = self.to_latent.len();
         let [from, to] = [projected, queries].map(|view| view.reshape(view.rows * heads, view.columns / heads));
-        pass.backend.copy(from.columns(plain_dim..from.columns), 1.0, to.columns(kv_rank..to.columns))?;
+        if from.columns > plain_dim {
+            pass.backend.copy(from.columns(plain_dim..from.columns), 1.0, to.columns(kv_rank..to.columns))?;
+        }
         let rotary = rotary.map(|rotary| Rotary { start: kv_rank, ..rotary });
         pass.backend.rotate_and_store(place, rotary, queries, keys, None)?;
         Ok(queries)

@@ -24,6 +24,7 @@ mod mixer;
 mod mla;
 mod mlp;
 mod moe;
+mod ngrams;
 mod pass;
 mod rotary;
 mod streams;

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::OnceLock;
 
 use baton_kernels::{Rotary, View};
-use baton_protocol::{ImageGrid, Step};
+use baton_protocol::{Chunk, ImageGrid, Step};
 
 use super::ForwardPass;
 use crate::Result;
@@ -63,19 +63,29 @@ pub struct RowPositions {
     pub query_scales: Option<View>,
     /// Under compressed attention, this undoes `rotary`.
     pub backward: Option<Rotary>,
-    /// This is for the first position of the entry that ends with each row.
+    /// This is for the first position of the entry or pooled block that ends with each row. It does not turn a row that
+    /// ends no pooled block.
     pub entry_start: Option<Rotary>,
 }
 
-/// Rows that compressed attention needs of a table, besides those of its tokens' own positions.
+/// Rows that compressed attention or a pooled index needs of a table, besides those of its tokens' own positions.
 #[derive(Clone, Copy, PartialEq)]
 enum OtherRows {
     Backward,
     EntryStart { ratio: usize },
+    PoolStart { block: usize },
 }
 
 impl OtherRows {
-    fn of(self, table: &RotaryTable, positions: &[TokenPosition]) -> Vec<f32> {
+    fn of(self, table: &RotaryTable, positions: &[TokenPosition], chunks: &[Chunk]) -> Vec<f32> {
+        if let Self::PoolStart { block } = self {
+            let grids = chunks.iter().flat_map(|chunk| chunk.tokens.iter().map(|_| &chunk.grids));
+            let row = |(at, grids): (&TokenPosition, &Vec<ImageGrid>)| match at.index + 1 {
+                end if end.is_multiple_of(block) => table.rows(&[TokenPosition::new(end - block, grids)]),
+                _ => [1.0, 0.0].map(|part| vec![part; table.rope.dims() / 2]).concat(),
+            };
+            return positions.iter().zip(grids).flat_map(row).collect();
+        }
         if let Self::EntryStart { ratio } = self {
             return table
                 .rows(&Vec::from_iter(positions.iter().map(|at| TokenPosition::new(at.index / ratio * ratio, &[]))));
@@ -112,6 +122,8 @@ impl RotaryTables {
         let others_of_layer = |(layer, table): (&LayerConfig, &Option<usize>)| {
             let shape = layer.attention().and_then(|attention| attention.compressed);
             let entry_start = shape.and_then(|shape| shape.ratio).map(|ratio| OtherRows::EntryStart { ratio });
+            let pooled = layer.attention().and_then(|attention| attention.index).filter(|index| index.sparsity.pooled);
+            let entry_start = entry_start.or(pooled.map(|index| OtherRows::PoolStart { block: index.sparsity.block }));
             [shape.map(|_| OtherRows::Backward), entry_start].map(|rows| {
                 let wanted = table.zip(rows)?;
                 if !others.contains(&wanted) {
@@ -128,6 +140,20 @@ impl RotaryTables {
 
     /// Puts the rows for these positions on the device, and returns each layer's.
     pub fn write(&self, pass: &mut ForwardPass, positions: &[TokenPosition]) -> Result<Vec<Option<RowPositions>>> {
+        self.write_rows(pass, positions, &[])
+    }
+
+    /// Does the same for all of a step's rows. A pooled index needs this, since its blocks may begin in an image.
+    pub fn write_step(&self, pass: &mut ForwardPass, step: &Step) -> Result<Vec<Option<RowPositions>>> {
+        self.write_rows(pass, &TokenPosition::of_step(step), &step.chunks)
+    }
+
+    fn write_rows(
+        &self,
+        pass: &mut ForwardPass,
+        positions: &[TokenPosition],
+        chunks: &[Chunk],
+    ) -> Result<Vec<Option<RowPositions>>> {
         let rows = positions.len();
         let mut free = pass.view(self.buffer, rows).reshape(1, rows * self.buffer.columns);
         let mut write = |values: Vec<f32>| {
@@ -145,7 +171,10 @@ impl RotaryTables {
         }
         let mut others = Vec::new();
         for &(table, rows) in &self.others {
-            others.push(Rotary { table: write(rows.of(&self.tables[table], positions))?, ..written[table].rotary });
+            others.push(Rotary {
+                table: write(rows.of(&self.tables[table], positions, chunks))?,
+                ..written[table].rotary
+            });
         }
         let of_layer = |(table, own): (&Option<usize>, &[Option<usize>; 2])| {
             let [backward, entry_start] = own.map(|other| other.map(|other| others[other]));

@@ -92,6 +92,8 @@ pub struct MlaShape {
     /// This many dimensions of a key head are not rotated.
     pub plain_dim: usize,
     pub value_dim: usize,
+    /// This is for the norms of the compressed query and key.
+    pub epsilon: f32,
 }
 
 impl AttentionConfig {

@@ -8,8 +8,8 @@ use crate::{Result, ensure};
 /// Returns how much of a cell the layer takes. Its index keys follow its heads.
 fn cell_bytes(attention: &AttentionConfig, cells: usize, kv_type: KvType) -> usize {
     let heads = attention.heads_of_cell(cells, kv_type);
-    let index_keys = attention.index.and_then(|index| index.key_dim());
-    heads.page_bytes() + index_keys.map_or(0, |key_dim| PageLayout { key_dim, value_dim: 0, ..heads }.head_bytes())
+    let (kv_heads, key_dim) = attention.index.map_or((0, 0), |index| index.stored_heads());
+    heads.page_bytes() + PageLayout { kv_heads, key_dim, value_dim: 0, ..heads }.page_bytes()
 }
 
 /// Returns the layout of a page with one cell. Where all layers are alike, that is one of their heads.
@@ -43,7 +43,8 @@ pub fn layer_caches(model: &DecoderConfig, kv_type: KvType) -> Result<Vec<LayerC
             Ok(LayerCache::Shared { source })
         }
         Some(MixerConfig::Recurrence(recurrence)) => {
-            Ok(LayerCache::State { head_floats: recurrence.head_floats(model.hidden, cells) })
+            let of_ngrams = model.ngrams_of(index).map_or(0, |it| it.head_floats(model.residual_width() / cells));
+            Ok(LayerCache::State { head_floats: recurrence.head_floats(model.hidden, cells) + of_ngrams })
         }
         None => Ok(LayerCache::Nothing),
     };

@@ -4,8 +4,8 @@ use baton_kernels::Activation;
 use baton_protocol::ExpertShape;
 
 use super::{
-    AttentionConfig, ConfigFields, FeedForwardConfig, LayerConfig, LongRope, MixerConfig, MlpConfig, NormStyle,
-    Recurrence, StreamsConfig,
+    AttentionConfig, ConfigFields, FeedForwardConfig, LayerConfig, LongRope, MixerConfig, MlpConfig, NgramConfig,
+    NormStyle, Recurrence, StreamsConfig,
 };
 use crate::Result;
 
@@ -34,6 +34,7 @@ pub struct DecoderConfig {
     pub layer_inputs: Option<LayerInputsConfig>,
     /// With this there are several residual streams. The blocks join them one after the other, unscaled.
     pub streams: Option<StreamsConfig>,
+    pub ngrams: Option<NgramConfig>,
     pub names: NormNames,
 
     /// A layer's number follows this, which must be one of the loader's `LAYER_LISTS`.
@@ -111,6 +112,7 @@ impl DecoderConfig {
             layer_scalars: false,
             layer_inputs: None,
             streams: None,
+            ngrams: None,
             names: NormNames {
                 input_norm: "input_layernorm",
                 mlp_norm: "post_attention_layernorm",
@@ -149,6 +151,11 @@ impl DecoderConfig {
     /// Returns the width of all residual streams together.
     pub fn residual_width(&self) -> usize {
         self.streams.map_or(1, |streams| streams.count) * self.hidden
+    }
+
+    /// Returns the description of a layer's n-gram tables, if it has any.
+    pub fn ngrams_of(&self, layer: usize) -> Option<&NgramConfig> {
+        self.ngrams.as_ref().filter(|ngrams| ngrams.layers.contains(&layer))
     }
 
     pub fn attentions(&self) -> impl Iterator<Item = &AttentionConfig> {

@@ -1,6 +1,6 @@
 //! Describes the mixers that keep a state of a fixed size, where attention keeps every token's KV.
 
-use baton_kernels::RecurrentHeads;
+use baton_kernels::{Activation, RecurrentHeads};
 
 use super::ConfigFields;
 use crate::Result;
@@ -20,23 +20,30 @@ pub enum Recurrence {
     Linear(LinearAttentionConfig),
 }
 
-/// Gated DeltaNet or Mamba2. Both convolve their queries, keys and values, and then keep a matrix for each head.
+/// Gated DeltaNet, KDA or Mamba2. All convolve their queries, keys and values, and then keep a matrix for each head.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LinearAttentionConfig {
     pub name: &'static str,
     pub kind: LinearKind,
     pub heads: RecurrentHeads,
     pub taps: usize,
+    /// This is applied to the gate of the heads' outputs.
+    pub gate: Activation,
     pub convolution_bias: bool,
     pub projection_bias: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum LinearKind {
     /// The projections are `in_proj_qkv`, `in_proj_z`, `in_proj_b` and `in_proj_a`.
     DeltaNet,
     /// They are `in_proj_qkvz` and `in_proj_ba`, each stored group by group.
     GroupedDeltaNet,
+    /// They are `q_proj`, `k_proj`, `v_proj` and `b_proj`. The steps and the gate each pass through two, with one head's
+    /// width between them. A decay's logarithm is above the floor.
+    Kda {
+        floor: f32,
+    },
     Mamba2,
 }
 
@@ -95,7 +102,7 @@ impl LinearAttentionConfig {
         let value_dim = side(keys.value_dim, RecurrentHeads::MOST_VALUE_DIM)?;
         let (heads, taps) =
             (RecurrentHeads { count, groups, key_dim, value_dim }, Recurrence::read_taps(fields, keys.taps)?);
-        Ok(Self { name, kind, heads, taps, convolution_bias: false, projection_bias: false })
+        Ok(Self { name, kind, heads, taps, gate: Activation::Silu, convolution_bias: false, projection_bias: false })
     }
 
     /// Returns the heads whose state lies in one KV head's cells. KV heads that share a group each have a copy of it.

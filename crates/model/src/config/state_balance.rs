@@ -17,7 +17,7 @@ pub fn balance_states(plan: &mut CachePlan, layers: &[LayerCache], cell_bytes: u
     for (index, layer) in layers.iter().enumerate() {
         before.push(before[index] + if let LayerCache::State { head_floats } = *layer { head_floats } else { 0 });
     }
-    // All recurrent layers of a model are equally large, so a period's floats are among these sums.
+    // A model's recurrent layers are equally large, unless one has n-grams, so these sums are the sizes worth trying.
     let fitting = before.iter().find_map(|&most| Some((cut_within(&plan.periods, layers, &before, most)?, most)));
     let Some((periods, most)) = fitting else { return };
     for (slot, period) in periods.iter().enumerate() {

@@ -3,8 +3,8 @@
 use std::iter::Sum;
 
 use super::{
-    AttentionConfig, CompressedShape, EncoderKind, FeedForwardConfig, IndexScorer, LayerConfig, MixerConfig, MlpConfig,
-    ModelConfig, MoeConfig, Recurrence, ValueSource, VisionConfig,
+    AttentionConfig, CompressedShape, EncoderKind, FeedForwardConfig, IndexScorer, LayerConfig, LinearKind,
+    MixerConfig, MlpConfig, ModelConfig, MoeConfig, Recurrence, ValueSource, VisionConfig,
 };
 
 /// The kinds differ in which ways of quantizing apply to them. Floats cannot overflow, whatever a file claims.
@@ -30,6 +30,10 @@ impl WeightCount {
         count.others += config.vision.as_ref().map_or(0.0, |config| vision(config, hidden));
         if let Some(streams) = decoder.streams {
             count.others += product([2 * layers, streams.projections(), decoder.residual_width()]);
+        }
+        if let Some(ngrams) = &decoder.ngrams {
+            count.projections += product([ngrams.layers.len(), ngrams.width, decoder.residual_width() + hidden]);
+            count.others += product([ngrams.layers.len(), ngrams.width, ngrams.rows]);
         }
         if let Some(inputs) = decoder.layer_inputs {
             count.projections += product([3 * layers, inputs.width, hidden]);
@@ -73,7 +77,12 @@ fn layer(config: &LayerConfig, hidden: usize) -> WeightCount {
         Some(MixerConfig::Attention(config)) => attention(config, hidden) + index(config, hidden),
         Some(MixerConfig::Recurrence(Recurrence::Convolution { .. })) => product([4, hidden, hidden]),
         Some(MixerConfig::Recurrence(Recurrence::Linear(linear))) => {
-            product([hidden, linear.heads.inputs() + 2 * linear.heads.outputs() + 2 * linear.heads.count])
+            let (heads, outputs) = (linear.heads, linear.heads.outputs());
+            let gate_and_steps = match linear.kind {
+                LinearKind::Kda { .. } => product([2, heads.key_dim, hidden + outputs]),
+                _ => product([hidden, outputs + heads.count]),
+            };
+            product([hidden, heads.inputs() + outputs + heads.count]) + gate_and_steps
         }
         None => 0.0,
     };
@@ -117,9 +126,11 @@ fn attention(config: &AttentionConfig, hidden: usize) -> f64 {
 fn index(config: &AttentionConfig, hidden: usize) -> f64 {
     match config.index.map(|index| index.scorer) {
         Some(IndexScorer::Weighted { heads, dim, .. }) => {
+            let stored = config.index.map_or(0, |index| index.stored_heads().0);
             let query_rank = config.mla.and_then(|mla| mla.query_rank).unwrap_or(hidden);
-            product([query_rank, heads, dim]) + product([hidden, dim + heads])
+            product([query_rank, heads, dim]) + product([hidden, stored * dim + heads])
         }
+        Some(IndexScorer::Summed { heads, dim }) => product([hidden, heads + 1, dim]),
         Some(IndexScorer::ByKvHead { dim, .. }) => product([hidden, config.kv_heads + 1, dim]),
         Some(IndexScorer::Reused { .. }) | None => 0.0,
     }

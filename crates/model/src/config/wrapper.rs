@@ -72,6 +72,25 @@ const WRAPPERS: &[Wrapper] = &[
         text_defaults: r#"{"model_type": "qwen3_5_moe_text"}"#,
         tied: false,
     },
+    Wrapper { model_type: "qwen4", class: "Qwen4", text_defaults: r#"{"model_type": "qwen4_text"}"#, tied: false },
+    Wrapper {
+        model_type: "qwen4_exp",
+        class: "Qwen4Exp",
+        text_defaults: r#"{"model_type": "qwen4_exp_text"}"#,
+        tied: false,
+    },
+    Wrapper {
+        model_type: "qwen4_moe",
+        class: "Qwen4Moe",
+        text_defaults: r#"{"model_type": "qwen4_moe_text"}"#,
+        tied: false,
+    },
+    Wrapper {
+        model_type: "glm5_next",
+        class: "Glm5Next",
+        text_defaults: r#"{"model_type": "glm5_next_text"}"#,
+        tied: false,
+    },
 ];
 
 /// Describes a checkpoint's decoder, and returns the settings that it was read from.

@@ -7,6 +7,9 @@ use super::settings::{interleave_rope, place_experts};
 use crate::Result;
 use crate::config::{ConfigFields, DecoderConfig, MlaShape, MlpConfig, MoeConfig, SharedExpert};
 
+/// The norms inside MLA ignore `rms_norm_eps`.
+const INNER_EPSILON: f32 = 1e-6;
+
 const V3_DEFAULTS: &str = r#"{"routed_scaling_factor": 2.5, "q_lora_rank": 1536, "norm_topk_prob": true,
                               "first_k_dense_replace": 3, "num_nextn_predict_layers": 1}"#;
 
@@ -48,6 +51,7 @@ pub fn latent_attention(fields: &ConfigFields, model: &mut DecoderConfig) -> Res
         kv_rank: fields.size("kv_lora_rank")?,
         plain_dim: fields.size("qk_nope_head_dim")?,
         value_dim: fields.size("v_head_dim")?,
+        epsilon: INNER_EPSILON,
     };
     let head_dim = mla.plain_dim + fields.size("qk_rope_head_dim")?;
     model.each_attention(|_, attention| {

@@ -13,7 +13,8 @@ const LLAMA_DEFAULTS: &str = r#"{
 }"#;
 
 /// A family whose defaults have one of these as null reads it by itself, in forms that other families refuse.
-const OWN_SETTINGS: [&str; 3] = ["rope_parameters", "per_layer_config", "use_bidirectional_attention"];
+const OWN_SETTINGS: [&str; 5] =
+    ["head_dim", "qk_rope_head_dim", "rope_parameters", "per_layer_config", "use_bidirectional_attention"];
 
 pub struct DecoderFamily {
     pub model_type: &'static str,

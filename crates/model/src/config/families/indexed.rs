@@ -1,6 +1,6 @@
 //! Describes the families with sparse attention: DeepSeek-V3.2, GLM-5 and MiniMax-M3.
 
-use baton_kernels::{ExpertScoring, Sparsity};
+use baton_kernels::{ExpertScoring, KeyPooling, Sparsity};
 
 use super::DecoderFamily;
 use super::deepseek::{balanced_experts, latent_attention};
@@ -9,6 +9,9 @@ use crate::Result;
 use crate::config::{
     ConfigFields, DecoderConfig, HeadNorm, IndexConfig, IndexScorer, MlpConfig, MoeConfig, Projections, SharedExpert,
 };
+
+/// Published models have 4 or 16. The bound keeps the pooling of a block short.
+const MOST_POOLED_TOKENS: usize = 256;
 
 pub const FAMILIES: &[DecoderFamily] = &[
     DecoderFamily {
@@ -49,6 +52,12 @@ fn deepseek_v32(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> 
 }
 
 fn glm_moe_dsa(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
+    let has_index = layers_with_index(fields, model)?;
+    indexed_latent_attention(fields, model, &has_index)
+}
+
+/// Says for each of GLM's layers whether it has an index of its own.
+pub fn layers_with_index(fields: &ConfigFields, model: &DecoderConfig) -> Result<Vec<bool>> {
     let key = fields.spelling(["indexer_types", "index_topk_pattern"]);
     let listed = match fields.optional::<String>(key) {
         Ok(Some(letters)) => Some(letters.chars().map(String::from).collect()),
@@ -72,7 +81,7 @@ fn glm_moe_dsa(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     if has_index.len() != model.layers.len() || !has_index[0] {
         return Err(fields.invalid(key, "must have an entry for each layer, and give the first an index of its own"));
     }
-    indexed_latent_attention(fields, model, &has_index)
+    Ok(has_index)
 }
 
 /// Describes DeepSeek-V3 with an index. A layer that has none of its own takes the choice of the last one that has.
@@ -106,7 +115,25 @@ fn index_dim(fields: &ConfigFields, key: &str, model: &DecoderConfig) -> Result<
     Ok(dim)
 }
 
-fn layers_with_experts(fields: &ConfigFields, model: &DecoderConfig) -> Result<Option<Vec<bool>>> {
+pub fn pooled_index_dim(fields: &ConfigFields, key: &str, model: &DecoderConfig) -> Result<usize> {
+    Some(index_dim(fields, key, model)?)
+        .filter(|&dim| dim <= KeyPooling::MOST_DIM)
+        .ok_or_else(|| fields.unsupported(key))
+}
+
+/// Reads how many tokens of whole blocks a pooled index chooses, and how many tokens a block has.
+pub fn pooled_sparsity(fields: &ConfigFields, [tokens, block]: [&str; 2], model: &DecoderConfig) -> Result<Sparsity> {
+    let (chosen, size) = (fields.size(tokens)?, fields.size(block)?);
+    if size > MOST_POOLED_TOKENS {
+        return Err(fields.unsupported(block));
+    }
+    if !chosen.is_multiple_of(size) {
+        return Err(fields.invalid(tokens, &format!("must be a multiple of {block}")));
+    }
+    Ok(Sparsity { block: size, top: chosen.min(model.max_length).div_ceil(size) + 1, pooled: true })
+}
+
+pub fn layers_with_experts(fields: &ConfigFields, model: &DecoderConfig) -> Result<Option<Vec<bool>>> {
     let Some(kinds) = by_layer::<String>(fields, "mlp_layer_types", model)? else { return Ok(None) };
     if kinds.iter().any(|kind| kind != "dense" && kind != "sparse") {
         return Err(fields.unsupported("mlp_layer_types"));

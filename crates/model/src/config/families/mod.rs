@@ -9,6 +9,7 @@ mod family;
 mod gemma;
 mod gemma4;
 mod glm;
+mod glm5_next;
 mod granite;
 mod grok;
 mod indexed;
@@ -22,6 +23,7 @@ mod openai;
 mod phi;
 mod qwen;
 mod qwen1;
+mod qwen4;
 mod qwen_hybrid;
 mod qwen_vl;
 mod settings;
@@ -40,6 +42,7 @@ const MAKERS: &[&[DecoderFamily]] = &[
     gemma::FAMILIES,
     gemma4::FAMILIES,
     glm::FAMILIES,
+    glm5_next::FAMILIES,
     granite::FAMILIES,
     grok::FAMILIES,
     indexed::FAMILIES,
@@ -52,6 +55,7 @@ const MAKERS: &[&[DecoderFamily]] = &[
     phi::FAMILIES,
     qwen1::FAMILIES,
     qwen::FAMILIES,
+    qwen4::FAMILIES,
     qwen_hybrid::FAMILIES,
     qwen_vl::FAMILIES,
 ];

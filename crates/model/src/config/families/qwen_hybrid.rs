@@ -67,7 +67,7 @@ fn qwen3_5_moe(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     shared_and_routed_experts(fields, model)
 }
 
-fn mixers(fields: &ConfigFields, model: &mut DecoderConfig, kind: LinearKind) -> Result<()> {
+pub fn mixers(fields: &ConfigFields, model: &mut DecoderConfig, kind: LinearKind) -> Result<()> {
     let fields = &fields.clone().with_defaults(DELTA_NET_DEFAULTS);
     fields.unset(&["use_sliding_window", "layer_scale"])?;
     fields.only("attn_output_gate", true)?;
@@ -87,7 +87,7 @@ fn mixers(fields: &ConfigFields, model: &mut DecoderConfig, kind: LinearKind) ->
     Ok(())
 }
 
-fn shared_and_routed_experts(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
+pub fn shared_and_routed_experts(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     let fields = &fields.clone().with_defaults(EXPERT_DEFAULTS);
     experts(fields, model, Some(gated_shared_expert(fields)?))
 }

@@ -50,11 +50,12 @@ pub fn place_recurrence(model: &mut DecoderConfig, recurrence: Recurrence, recur
     }
 }
 
-/// Says for each layer whether `layer_types` gives it linear attention, in place of full attention.
+/// Says for each layer whether `layer_types` gives it linear attention, in place of full or sparse attention.
 pub fn linear_layers(fields: &ConfigFields, model: &DecoderConfig) -> Result<Option<Vec<bool>>> {
     let is_linear = |kind: &String| match kind.as_str() {
         "linear_attention" | "mamba" => Ok(true),
-        "full_attention" | "attention" => Ok(false),
+        // `list_windows` refuses the name of sparse attention for a layer that has no index.
+        kind if ["full_attention", "attention"].contains(&kind) || INDEXED_LAYER_TYPES.contains(&kind) => Ok(false),
         _ => Err(fields.unsupported("layer_types")),
     };
     by_layer::<String>(fields, "layer_types", model)?.map(|kinds| kinds.iter().map(is_linear).collect()).transpose()
@@ -93,6 +94,8 @@ pub fn list_windows(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<
         windows.push(match kind.as_str() {
             _ if layer.attention().is_none() => None,
             _ if layer.attention().is_some_and(|it| it.compressed.is_some()) => return Ok(()),
+            // Qwen4 and GLM-5.3-Flash are published with this name for their layers with an index.
+            "full_attention" if layer.attention().and_then(|it| it.index).is_some_and(|it| it.sparsity.pooled) => None,
             kind if layer.attention().is_some_and(|attention| attention.index.is_some()) => {
                 if !INDEXED_LAYER_TYPES.contains(&kind) {
                     return Err(fields.unsupported("layer_types"));

@@ -57,7 +57,7 @@ pub fn read_vision(
         "qwen2_vl" => qwen::qwen2(top, text, decoder, processor),
         "qwen2_5_vl" => qwen::qwen2_5(top, text, decoder, processor),
         "qwen3_vl" | "qwen3_vl_moe" => qwen::qwen3(top, text, decoder, processor),
-        "qwen3_5" | "qwen3_5_moe" => qwen::qwen3_5(top, text, decoder, processor),
+        "qwen3_5" | "qwen3_5_moe" | "qwen4" | "qwen4_exp" | "qwen4_moe" => qwen::qwen3_5(top, text, decoder, processor),
         _ => Err(top.unsupported("model_type")),
     };
     vision.map(Some)
