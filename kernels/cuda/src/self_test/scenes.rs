@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
-    Activation, Attention, Backend, ByteWeights, CellHeads, ChosenKeys, Convolution, ConvolutionInputs, Epilogue,
-    Error, FloatType, Floats, Fp4, Int4, Int4Packing, KeyIndex, KvPlace, Lookup, MatrixId, MatrixPart,
-    MatrixRecurrence, Norm, NormKind, PageWork, RecurrentHeads, Result, Rotary, Routing, RowToken, SequenceRows,
-    Sparsity, StatePlace, Storage, UpdateRule, View, Weights,
+    Activation, Attention, Backend, ByteWeights, CellHeads, ChosenKeys, Compression, Convolution, ConvolutionInputs,
+    Entries, Epilogue, Error, FloatType, Floats, Fp4, Int4, Int4Packing, KeyIndex, KvPlace, Lookup, MatrixId,
+    MatrixPart, MatrixRecurrence, Norm, NormKind, PageWork, RecurrentHeads, Result, Rotary, Routing, RowToken,
+    SequenceRows, Sparsity, StatePlace, Storage, TailPlace, UpdateRule, View, Weights,
 };
 use baton_kv::{KvType, PageId, PageLayout};
 use baton_protocol::{LogprobsWanted, OutputSpec, Pick, Sample, SamplingParams, StateSave, StateWork};
@@ -171,6 +171,30 @@ impl<'a> Scene<'a> {
         self.keep("sparse attention", output)
     }
 
+    /// Entries lie in the first cache group, the window in the second, and the tails in the last two.
+    fn compressed_attention(&mut self) -> Result<()> {
+        let (tokens, dim, ratio, page_tokens, kv_type) = (ROWS, 16, 4, PAGE_TOKENS, KvType::Bf16);
+        let layout = PageLayout { page_tokens, layers: 1, kv_heads: 1, key_dim: 2 * dim, value_dim: 0, kv_type };
+        self.backend.attach(layout, 8)?;
+        let heads = Some(CellHeads { offset: 0, count: 1, key_dim: dim, value_dim: 0 });
+        let (tails, made) = (self.view(tokens, 4 * dim, false)?, self.view(tokens, dim, false)?);
+        let [queries, keys, output] = [(); 3].map(|()| self.view(tokens, dim, true));
+        let (queries, keys, output, position_bias) = (queries?, keys?, output?, self.view(ratio, 2 * dim, false)?);
+        let compression =
+            Compression { tails: TailPlace { layer: 2, column: 0 }, ratio, overlaps: true, position_bias };
+        let entries = Entries { place: KvPlace { layer: 0, heads }, ratio, chosen: None };
+        let recent = Attention::new(KvPlace { layer: 1, heads }, 1, 1.0);
+        let tables = [0, 2, 4, 6].map(|page| [PageId(page + 1), PageId(page)][..].into());
+        self.backend.begin(PageWork { sequences: &[SequenceRows::new(0, tokens, &tables)], ..PageWork::default() })?;
+        self.backend.compress(tails, &compression, made)?;
+        self.backend.store_entries(made, entries.place, ratio)?;
+        self.backend.rotate_and_store(recent.place, None, queries, keys, None)?;
+        self.backend.attend(queries, &Attention { window: Some(3), entries: Some(entries), ..recent }, output)?;
+        self.backend.submit()?;
+        self.backend.complete()?;
+        self.keep("compressed attention", output)
+    }
+
     /// The second step starts from the states that the first saved, and saves in their place.
     fn recurrences(&mut self) -> Result<()> {
         let (tokens, channels, page_tokens, kv_type) = (5, 96, PAGE_TOKENS, KvType::Bf16);
@@ -250,6 +274,7 @@ pub(super) fn test_operations(tester: &mut Tester) -> Result<()> {
         scene.rows()?;
         scene.attention(KvType::Bf16)?;
         scene.sparse_attention()?;
+        scene.compressed_attention()?;
         scene.recurrences()?;
         scene.sampling()
     };
