@@ -47,7 +47,10 @@ impl Formats {
         match sources.get(sources::WITH_TOOLS).or(sources.get(sources::DEFAULT)) {
             Some(source) => warnings.extend(Self::warning_of_source(source).filter(|_| !has_calls).map(String::from)),
             // For most models this only means that they are not meant for chats.
-            None if files.json("config.json").is_ok_and(|config| config["model_type"] == "deepseek_v32") => {
+            None if files
+                .json("config.json")
+                .is_ok_and(|config| matches!(config["model_type"].as_str(), Some("deepseek_v32" | "deepseek_v4"))) =>
+            {
                 warnings.push(
                     "the model has no chat template, since DeepSeek publishes its prompt format only as Python code; \
                      to serve chats, give routers a Jinja file that writes that format with --chat-template FILE"

@@ -234,7 +234,9 @@ fn cut_arguments_do_not_end_a_chat_whose_template_needs_objects() {
 fn an_unknown_format_and_a_template_that_is_only_code_are_warned_of() {
     let warnings = |name, text: &str| Formats::warnings(&files([(name, text.into())])).concat();
     assert!(warnings("chat_template.jinja", "{{ tools }} Write CALL(…).").contains("--tool-call-parser"));
-    assert!(warnings("config.json", r#"{"model_type": "deepseek_v32"}"#).contains("--chat-template FILE"));
+    for model in ["deepseek_v32", "deepseek_v4"] {
+        assert!(warnings("config.json", &json!({"model_type": model}).to_string()).contains("--chat-template FILE"));
+    }
     for source in [ECHO, "{{ tools }}<tool_call>"] {
         assert_eq!(warnings("chat_template.jinja", source), "");
     }
