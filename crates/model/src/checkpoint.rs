@@ -42,7 +42,9 @@ impl Checkpoint {
         }
         let config = ModelConfig::read(folder)?;
         let (fingerprint, drafter, context, drafter_source) = Default::default();
-        Ok(Self { config, tensors: Tensors::open(folder, "model")?, fingerprint, drafter, context, drafter_source })
+        let mut tensors = Tensors::open(folder, "model")?;
+        config.decoder.renames.iter().try_for_each(|(from, to)| tensors.rename(from, to))?;
+        Ok(Self { config, tensors, fingerprint, drafter, context, drafter_source })
     }
 
     /// Has [`check_read`](Self::check_read) refuse floats that are not finite.

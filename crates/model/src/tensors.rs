@@ -125,6 +125,16 @@ impl Tensors {
         Ok(())
     }
 
+    /// Replaces the start of the names that begin with `from`.
+    pub fn rename(&mut self, from: &str, to: &str) -> Result<()> {
+        for (name, entry) in std::mem::take(&mut self.entries) {
+            let name = name.strip_prefix(from).map_or_else(|| name.clone(), |rest| format!("{to}{rest}"));
+            ensure!(!self.entries.contains_key(&name), Malformed, "tensor {name} is also stored under {from}");
+            self.entries.insert(name, entry);
+        }
+        Ok(())
+    }
+
     /// Has [`check_read`](Self::check_read) refuse floats that are not finite. Call it before anything is hashed.
     pub fn watch_values(&mut self) {
         // Gemma 4's bounds for clipping are infinite where nothing is clipped.

@@ -40,6 +40,8 @@ pub struct DecoderConfig {
     /// A layer's number follows this, which must be one of the loader's `LAYER_LISTS`.
     pub layers_name: &'static str,
     pub head_name: &'static str,
+    /// A tensor whose name begins with the first text of a pair is read as if it began with the second.
+    pub renames: &'static [(&'static str, &'static str)],
     pub embedding_name: &'static str,
     pub embedding_scale: f32,
     /// Embeddings are normalized, without weights.
@@ -120,6 +122,7 @@ impl DecoderConfig {
             },
             layers_name: "layers",
             head_name: "lm_head",
+            renames: &[],
             embedding_name: "embed_tokens",
             embedding_scale: 1.0,
             embedding_norm: false,

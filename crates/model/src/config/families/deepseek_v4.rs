@@ -35,7 +35,9 @@ enum LayerKind {
 }
 
 fn deepseek_v4(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
-    model.embedding_name = "embed";
+    (model.embedding_name, model.head_name) = ("embed", "head");
+    // transformers does not restore these names when it saves a model.
+    model.renames = &[("model.embed_tokens.", "model.embed."), ("model.hc_head.hc_", "model.hc_head_")];
     model.names = NormNames { input_norm: "attn_norm", mlp_norm: "ffn_norm", ..model.names };
     model.streams = Some(StreamsConfig::balanced(fields, true)?);
     attention(fields, model)?;
