@@ -58,7 +58,7 @@ def auto_class(fixture: Fixture) -> Any:
 def randomize(model: torch.nn.Module) -> None:
     """Far stronger than the usual initialization, under which attention is flat and every bias is zero."""
     for name, tensor in model.state_dict().items():
-        if tensor.dim() == 0:
+        if tensor.dim() == 0 or not tensor.is_floating_point():
             continue
         if name.endswith("correction_bias"):
             tensor.normal_(0, 0.2)
@@ -225,7 +225,8 @@ def index_margins(model: Any) -> Iterator[list[float]]:
 
 def is_steady(model: Any, tokens: list[int]) -> bool:
     """Whether the last token's experts and keys win clearly. At a near tie, rounding would decide the answer."""
-    blocks = [module for module in model.modules() if hasattr(module, "experts")]
+    # DeepSeek-V4's first layers look their experts up by token.
+    blocks = [it for it in model.modules() if hasattr(it, "experts") and not getattr(it, "is_hash", False)]
     # Gemma 4 keeps its experts in the layer itself, whose router reads other inputs than they do.
     blocks = [block.router if hasattr(block, "self_attn") else block for block in blocks]
     inputs: dict[Any, torch.Tensor] = {}

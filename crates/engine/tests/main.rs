@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod checkpoints;
+mod compressed;
 mod cuda;
 mod dense;
 mod drafters;

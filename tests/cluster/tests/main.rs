@@ -7,6 +7,7 @@ mod cache_groups;
 mod calls;
 mod checkpoints;
 mod command_line;
+mod compressed;
 mod connections;
 mod cuda;
 mod discovery;
