@@ -38,19 +38,24 @@ fn decode_as_stored(file: &[u8]) -> Result<(DynamicImage, Orientation)> {
     let damaged = |error: ImageError| Error::Input(format!("the image cannot be decoded: {error}"));
     let mut decoder = ImageReader::with_format(Cursor::new(file), format).into_decoder().map_err(damaged)?;
 
-    let (width, height) = decoder.dimensions();
-    let (short, long) = (u64::from(width.min(height)), u64::from(width.max(height)));
-    if short == 0 || short * long > MAX_IMAGE_PIXELS {
-        return refuse(format!("the image is {width}x{height}; it may have from 1 to {MAX_IMAGE_PIXELS} pixels"));
-    }
-    if long > short * MAX_ASPECT_RATIO {
-        return refuse(format!("the image is {width}x{height}; one side may be {MAX_ASPECT_RATIO} times the other"));
-    }
+    check_shape("image", decoder.dimensions())?;
     if format == ImageFormat::Jpeg && !container::jpeg_is_whole(file) {
         return refuse("the image cannot be decoded: the JPEG is cut short".into());
     }
     let orientation = container::orientation(&mut decoder, file);
     Ok((DynamicImage::from_decoder(decoder).map_err(damaged)?, orientation))
+}
+
+pub fn check_shape(noun: &str, (width, height): (u32, u32)) -> Result<()> {
+    let refuse = |rule: String| Err(Error::Input(format!("the {noun} is {width}x{height}; {rule}")));
+    let (short, long) = (u64::from(width.min(height)), u64::from(width.max(height)));
+    if short == 0 || short * long > MAX_IMAGE_PIXELS {
+        return refuse(format!("it may have from 1 to {MAX_IMAGE_PIXELS} pixels"));
+    }
+    if long > short * MAX_ASPECT_RATIO {
+        return refuse(format!("one side may be {MAX_ASPECT_RATIO} times the other"));
+    }
+    Ok(())
 }
 
 /// Lays the image over white. Dropping alpha instead would hide black text on a transparent ground.

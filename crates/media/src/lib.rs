@@ -1,4 +1,4 @@
-//! Prepares images for a model: decodes them, cuts them into tiles, and makes the tokens that stand for them.
+//! Prepares images, video and audio for a model: cuts them into tiles, and makes the tokens that stand for them.
 //!
 //! Nothing here needs weights, so a router and a worker reach the same token counts from the same files.
 
@@ -9,6 +9,7 @@ mod layouts;
 mod patches;
 mod processor;
 mod settings;
+mod video;
 
 pub use audio::AudioLayout;
 pub use baton_kv::MediaKind;
@@ -16,6 +17,10 @@ pub use decode::{MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, measure};
 pub use patches::{PatchFormat, Tile};
 pub use processor::{Expanded, MAX_IMAGES, Processor, TileRun};
 pub use settings::CONFIG_FILES;
+pub use video::{
+    FrameSampling, MAX_FRAMES, MAX_VIDEO_SECONDS, PromptPiece, TileWriter, VideoFrame, VideoProcessor, VideoText,
+    VideoTimeline,
+};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

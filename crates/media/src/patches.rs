@@ -64,12 +64,7 @@ impl PatchFormat {
         for switch in ["do_resize", "do_rescale", "do_normalize"] {
             images.expect(switch, true)?;
         }
-        let filter = match images.get("resample", None)? {
-            1 => FilterType::Lanczos3,
-            2 => FilterType::Triangle,
-            3 => FilterType::CatmullRom,
-            _ => return Err(images.refuse("resample")),
-        };
+        let filter = read_filter(images)?;
         Ok(Self {
             side: side as usize,
             merged: merged as usize,
@@ -80,6 +75,21 @@ impl PatchFormat {
             mean: images.get("image_mean", None)?,
             deviation: images.get("image_std", None)?,
         })
+    }
+
+    /// Returns the filter that scales a video's frames. A worker reads them as it does images, so any other setting
+    /// that differs is refused.
+    pub(crate) fn agreed_filter(&self, videos: &ConfigFile) -> Result<FilterType> {
+        for switch in ["do_resize", "do_rescale", "do_normalize"] {
+            videos.expect(switch, true)?;
+        }
+        videos.expect("rescale_factor", self.rescale)?;
+        videos.expect("image_mean", self.mean)?;
+        videos.expect("image_std", self.deviation)?;
+        videos.expect("patch_size", self.side)?;
+        videos.expect("merge_size", self.merged)?;
+        videos.expect("temporal_patch_size", self.frames)?;
+        if videos.value("resample").is_null() { Ok(self.filter) } else { read_filter(videos) }
     }
 
     /// Returns how many numbers a patch has.
@@ -117,5 +127,14 @@ impl PatchFormat {
         for channel in 0..3 {
             values.extend((0..self.frames).flat_map(pixels).map(|pixel| level(pixel, channel)));
         }
+    }
+}
+
+fn read_filter(images: &ConfigFile) -> Result<FilterType> {
+    match images.get("resample", None)? {
+        1 => Ok(FilterType::Lanczos3),
+        2 => Ok(FilterType::Triangle),
+        3 => Ok(FilterType::CatmullRom),
+        _ => Err(images.refuse("resample")),
     }
 }

@@ -62,6 +62,7 @@ impl Processor {
         Ok(read(&model, &images)?.map(Self))
     }
 
+    /// Whether a model takes video is for [`VideoProcessor`](crate::VideoProcessor) to say.
     pub fn takes(&self, kind: MediaKind) -> bool {
         kind == if self.audio().is_some() { MediaKind::Audio } else { MediaKind::Image }
     }

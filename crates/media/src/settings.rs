@@ -61,8 +61,8 @@ impl ConfigFile {
         }
     }
 
-    /// Refuses a switch whose value is not the `implemented` one.
-    pub fn expect(&self, key: &str, implemented: bool) -> Result<()> {
+    /// Refuses a setting whose value is not the `implemented` one.
+    pub fn expect<T: DeserializeOwned + PartialEq + Copy>(&self, key: &str, implemented: T) -> Result<()> {
         if self.get(key, Some(implemented))? == implemented { Ok(()) } else { Err(self.refuse(key)) }
     }
 

@@ -36,7 +36,18 @@ pub fn request_affinity(request: &Request, session: Option<u64>) -> u64 {
 /// A text counts the same whether it is the whole content or its only part.
 fn of_content(content: &Value) -> u64 {
     let parts = content.as_array().map_or(std::slice::from_ref(content), Vec::as_slice).iter().take(MAX_PARTS);
-    let texts = parts.flat_map(|part| [part, &part["text"], &part["image_url"]["url"]]).filter_map(Value::as_str);
+    let texts = parts
+        .flat_map(|part| {
+            [
+                part,
+                &part["text"],
+                &part["image_url"]["url"],
+                &part["video_url"]["url"],
+                &part["audio_url"]["url"],
+                &part["input_audio"]["data"],
+            ]
+        })
+        .filter_map(Value::as_str);
     texts.fold(0, with_text)
 }
 

@@ -36,7 +36,7 @@ pub struct RequestArgs {
     /// Accept a chat template sent with a request
     #[arg(long, env = "BATON_TRUST_REQUEST_CHAT_TEMPLATE")]
     pub trust_request_chat_template: bool,
-    /// Hosts that images may be fetched from, as HOST or HOST:PORT [default: none, only data URLs]
+    /// Hosts that images, videos and audio may be fetched from, as HOST or HOST:PORT [default: none, only data URLs]
     #[arg(long, env = "BATON_ALLOW_IMAGE_HOSTS", value_delimiter = ',', value_name = "LIST")]
     pub allow_image_hosts: Vec<String>,
     /// Most alternatives that a request may have listed for each token; -1 allows the whole vocabulary

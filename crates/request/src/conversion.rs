@@ -10,7 +10,7 @@ use crate::error::ApiError;
 use crate::limits;
 use crate::memory::Charge;
 use crate::model::ResolvedModel;
-use crate::prepare::{Preparation, Preparer, charge_for_tokenizing, count_with_images, tokenize_all};
+use crate::prepare::{Preparation, Preparer, charge_for_tokenizing, count_with_media, tokenize_all};
 use crate::quota::QuotaReservation;
 use crate::request::{GenerationSettings, Prompt, RequestItem};
 use crate::sampling::check_ids;
@@ -46,13 +46,13 @@ impl Conversion<'_> {
         Ok(tokenized.into_iter().map(|prompt| prompt.ids).collect())
     }
 
-    /// Counts the tokens of a conversation's prompt, with those that stand for its images.
+    /// Counts the tokens of a conversation's prompt, with those that stand for its media.
     pub async fn count_tokens(&self, conversation: Conversation, bytes: usize) -> Result<usize, ApiError> {
         let item = RequestItem { prompt: Prompt::Chat(Box::new(conversation)), ..RequestItem::default() };
         charge_for_tokenizing([&item.prompt], self.memory)?;
         let limit = limits::TOKENIZED.max(self.model.max_length as usize);
         let prompt = tokenize_all(self.preparation(bytes), vec![item], limit, limit).await?.remove(0);
-        count_with_images(self.preparation(bytes), prompt).await
+        count_with_media(self.preparation(bytes), prompt).await
     }
 
     /// Runs `work` on up to `tokens` ids where it stalls no stream.

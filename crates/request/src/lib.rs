@@ -24,6 +24,7 @@ mod heavy_work;
 mod identity;
 mod json;
 pub mod limits;
+mod media_source;
 mod memory;
 mod model;
 mod prepare;
@@ -50,14 +51,15 @@ pub use handoff_asked::{HandoffAsked, HandoffTicket};
 pub use heavy_work::HeavyWork;
 pub use identity::{Access, Identity, PROBE_NAME};
 pub use json::{Alternatives, JsonShape, Lenient, OneOrMany, json_text, whole_number};
+pub use media_source::{MediaSource, VideoSource, check_media};
 pub use memory::{Charge, MemoryBudget, Shortage, SpentBytes, paid_bytes};
 pub use model::{ModelText, ResolvedModel};
 pub use quota::{Quota, QuotaLimits, QuotaReservation, whole_seconds};
 pub use request::{
-    Delivery, ExpertsWanted, GenerationSettings, ImageSource, OutputsWanted, PooledOutput, Prompt, Request,
-    RequestItem, RequestedGrammar, TextWanted, check_batch, check_images, join_salts,
+    Delivery, ExpertsWanted, GenerationSettings, OutputsWanted, PooledOutput, Prompt, Request, RequestItem,
+    RequestedGrammar, TextWanted, check_batch, join_salts,
 };
 pub use sampling::SamplingOptions;
-pub use sandbox::{CHILD_COMMAND, SandboxArgs, run_child};
+pub use sandbox::{CHILD_COMMAND, SandboxArgs, ffmpeg_version, run_child};
 pub use submit_options::SubmitOptions;
 pub use unsubmitted::UnsubmittedPrompts;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use baton_media::Processor;
+use baton_media::{MediaKind, Processor, VideoProcessor};
 use baton_protocol::{ModelInfo, ThinkingAutomaton};
 use baton_text::{Formats, ReasoningFormat, ResponseTemplate, TextFiles, Tokenizer};
 use parking_lot::Mutex;
@@ -41,9 +41,14 @@ impl ResolvedModel {
         self.tokenizer.as_ref().ok_or_else(missing)
     }
 
-    /// Gives the token that stands for one image in a prompt, if the model takes images.
-    pub fn image_token(&self) -> Option<u32> {
-        Some(Processor::from_files(|name| self.text.files.get(name)).ok()??.placeholder())
+    /// Gives the token that stands for one image, video or clip of audio in a prompt, if the model takes such.
+    pub fn media_token(&self, kind: MediaKind) -> Option<u32> {
+        let file = |name: &str| self.text.files.get(name);
+        if kind == MediaKind::Video {
+            return VideoProcessor::from_files(file).ok()??.marker_token();
+        }
+        let processor = Processor::from_files(file).ok()??;
+        processor.takes(kind).then(|| processor.placeholder())
     }
 }
 

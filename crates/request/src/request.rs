@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use baton_protocol::{ExpertShape, LogprobsMode, LogprobsWanted, ModelInfo};
 use baton_text::{GrammarSpec, Truncation};
-use bytes::Bytes;
 
 use crate::conversation::Conversation;
 use crate::error::ApiError;
+use crate::media_source::{MediaSource, VideoSource};
 use crate::sampling::SamplingOptions;
 use crate::{limits, require};
 
@@ -36,7 +36,10 @@ pub struct RequestItem {
     pub id: String,
     pub prompt: Prompt,
     /// One image for each image token of the prompt. A conversation names its images in its messages instead.
-    pub images: Vec<ImageSource>,
+    pub images: Vec<MediaSource>,
+    /// These two follow the same rule.
+    pub videos: Vec<VideoSource>,
+    pub audio: Vec<MediaSource>,
     pub settings: Arc<GenerationSettings>,
     pub outputs: Arc<OutputsWanted>,
     /// By default a prompt that is too long is refused.
@@ -59,13 +62,6 @@ impl Default for Prompt {
     fn default() -> Self {
         Self::Tokens(Vec::new())
     }
-}
-
-#[derive(Clone, Debug)]
-pub enum ImageSource {
-    /// A data URL, bare base64, or the URL of an allowed host.
-    Url(Arc<str>),
-    File(Bytes),
 }
 
 /// Everything but the prompt that decides which tokens are generated. The prompts of a batch usually share one.
@@ -177,12 +173,6 @@ impl OutputsWanted {
 /// Bounds the size of a batch. A dialect calls this before it builds an item for each prompt.
 pub fn check_batch(prompts: usize) -> Result<(), ApiError> {
     require!((1..=limits::PROMPTS).contains(&prompts), "prompt", "a batch must have 1 to {} prompts", limits::PROMPTS);
-    Ok(())
-}
-
-pub fn check_images(images: usize) -> Result<(), ApiError> {
-    let limit = baton_media::MAX_IMAGES;
-    require!(images <= limit, "images", "a request may have at most {limit} images");
     Ok(())
 }
 

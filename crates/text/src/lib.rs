@@ -22,7 +22,7 @@ pub use output::{
     Delta, Output, OutputOptions, Reasoning, ReasoningFormat, ReasoningRow, ReasoningTable, ResponseStart,
     ResponseTemplate, StopRegexes, StopTable, ToolFormat, ToolTypes,
 };
-pub use template::{Chat, ChatTemplate, Formats, Rendered};
+pub use template::{Chat, ChatMedia, ChatTemplate, Formats, Rendered, VIDEO_STAND_IN};
 pub use text_files::TextFiles;
 pub use tokenizer::{EncodedInput, Tokenizer, Truncation};
 

@@ -34,7 +34,7 @@ impl fmt::Debug for TextFiles {
 
 impl TextFiles {
     /// What `read` looks for, beside the templates in `additional_chat_templates/`.
-    pub const NAMES: [&str; 8] = [
+    pub const NAMES: [&str; 9] = [
         TOKENIZER,
         TOKENIZER_CONFIG,
         "special_tokens_map.json",
@@ -43,6 +43,7 @@ impl TextFiles {
         "config.json",
         "preprocessor_config.json",
         "processor_config.json",
+        "video_preprocessor_config.json",
     ];
 
     pub fn read(folder: &Path) -> Result<Self> {

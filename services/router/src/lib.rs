@@ -21,7 +21,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 pub use args::RoutingArgs;
-pub use baton_request::{CHILD_COMMAND, run_child};
+pub use baton_request::{CHILD_COMMAND, ffmpeg_version, run_child};
 pub use baton_routing::Disaggregate;
 use baton_wire::Security;
 pub use cluster::{Cluster, Discovery, StaticWorkers};

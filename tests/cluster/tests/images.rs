@@ -188,7 +188,7 @@ async fn a_chat_takes_an_image_and_refuses_a_video() {
     };
     assert_eq!(chat("image_url").await.ok()["usage"]["prompt_tokens"], 6 * 6 + "<image>?".len());
     let refusal = chat("video_url").await;
-    assert!(refusal.status == 400 && refusal.text.contains("`text` or `image_url`"), "{refusal:?}");
+    assert!(refusal.status == 400 && refusal.text.contains("this model takes no video"), "{refusal:?}");
 }
 
 #[tokio::test]

@@ -62,7 +62,7 @@ pub fn read_conversation(document: JsonDocument) -> Result<Conversation, ApiErro
 /// Gives this API's name for a field that validation found at fault.
 pub fn spell(field: &str) -> String {
     match field {
-        "prompt" | "images" | "continue_final_message" => "messages",
+        "prompt" | "images" | "videos" | "audio_clips" | "continue_final_message" => "messages",
         // The chat's messages are numbered otherwise than the request's.
         _ if field.starts_with("messages[") => "messages",
         "stop" => "stop_sequences",

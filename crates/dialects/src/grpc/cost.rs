@@ -17,8 +17,8 @@ pub fn decoded_message_bytes(method: &str, mut message: &[u8]) -> usize {
         // Decoding will fail at this point too, so the rest takes no memory.
         let Ok(tag) = skipped else { break };
         let growth = match (method, tag) {
-            // Images and text are as large in memory as on the wire.
-            ("Generate" | "GenerateUnary", 8) | ("Tokenize", 1 | 4) => 1,
+            // Media and text are as large in memory as on the wire.
+            ("Generate" | "GenerateUnary", 8 | 155 | 156) | ("Tokenize", 1 | 4) => 1,
             // A token id may be a single byte on the wire.
             ("Generate" | "GenerateUnary" | "Embed" | "EmbedStream" | "Detokenize" | "NamePages", 1) => {
                 2 * size_of::<u32>()

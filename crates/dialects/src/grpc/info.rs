@@ -1,6 +1,6 @@
 //! The messages that describe the server, a model and its tokenizer.
 
-use baton_protocol::ExpertShape;
+use baton_protocol::{ExpertShape, MediaKind};
 use baton_request::{Access, Identity, ResolvedModel, limits};
 use baton_text::TextFiles;
 use baton_wire::v1;
@@ -46,7 +46,9 @@ pub fn model_info(model: &ResolvedModel) -> v1::ModelInfo {
         base_model: if model.is_adapter { info.served_name.clone() } else { String::new() },
         weights_version: model.weights_version.clone(),
         weight_version: model.version.to_string(),
-        image_token_id: model.image_token(),
+        image_token_id: model.media_token(MediaKind::Image),
+        video_token_id: model.media_token(MediaKind::Video),
+        audio_token_id: model.media_token(MediaKind::Audio),
         experts: info.experts.map(|ExpertShape { layers, top_k, count }| v1::ExpertShape { layers, top_k, count }),
     }
 }

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use baton_protocol::{LogprobsMode, LogprobsWanted};
+use baton_protocol::{LogprobsMode, LogprobsWanted, MediaKind};
 use baton_request::{
-    ApiError, Charge, Delivery, ErrorKind, ExpertsWanted, GenerationSettings, Identity, ImageSource, OneOrMany,
+    ApiError, Charge, Delivery, ErrorKind, ExpertsWanted, GenerationSettings, Identity, MediaSource, OneOrMany,
     OutputsWanted, PooledOutput, Prompt, Request, RequestItem, RequestedGrammar, SamplingOptions, TextWanted,
-    check_batch, check_images, join_salts, json_text, require,
+    VideoSource, check_batch, check_media, join_salts, json_text, require,
 };
 use baton_text::{Constraint, GrammarSpec};
 use baton_wire::v1::{self, constraint};
@@ -49,7 +49,9 @@ fn parse_timeout(text: &str) -> Option<Duration> {
 }
 
 pub fn generation(message: v1::GenerateRequest, delivery: Delivery, caller: &mut Caller) -> Result<Request, ApiError> {
-    check_images(message.images.len())?;
+    check_media(MediaKind::Image, message.images.len())?;
+    check_media(MediaKind::Video, message.videos.len())?;
+    check_media(MediaKind::Audio, message.audio.len())?;
     let output = message.output.unwrap_or_default();
     if delivery == Delivery::Whole {
         let reason = "needs `Generate`, since `GenerateUnary` gives one message";
@@ -74,9 +76,12 @@ pub fn generation(message: v1::GenerateRequest, delivery: Delivery, caller: &mut
         hidden_states: output.hidden_states,
         ..OutputsWanted::default()
     };
+    let video = |video: v1::Video| VideoSource::from_file(video.data.into(), video.fps, video.max_frames);
     let item = RequestItem {
         prompt: Prompt::Tokens(message.token_ids),
-        images: message.images.into_iter().map(|image| ImageSource::File(image.data.into())).collect(),
+        images: message.images.into_iter().map(|image| MediaSource::File(image.data.into())).collect(),
+        videos: message.videos.into_iter().map(video).collect::<Result<_, _>>()?,
+        audio: message.audio.into_iter().map(|clip| MediaSource::File(clip.data.into())).collect(),
         settings: Arc::new(settings),
         outputs: Arc::new(outputs),
         ..scheduled(message.request_id, message.scheduling, caller)?
@@ -205,7 +210,8 @@ pub fn spell(field: &str) -> String {
         "return_routed_experts" => "output.routed_experts".to_owned(),
         "routed_experts_start_len" => "output.routed_experts_start".to_owned(),
         "worker" => "scheduling.workers".to_owned(),
-        "constraint" | "images" | "model" | "request_id" => field.to_owned(),
+        "audio_clips" => "audio".to_owned(),
+        "constraint" | "images" | "videos" | "model" | "request_id" => field.to_owned(),
         path if path.contains('.') => path.to_owned(),
         option => format!("sampling.{option}"),
     }

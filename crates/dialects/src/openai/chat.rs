@@ -190,7 +190,7 @@ impl ChoiceDialect for ChatCompletions {
 
     fn spell(&self, field: &str) -> String {
         match field {
-            "prompt" | "images" => "messages",
+            "prompt" | "images" | "videos" | "audio_clips" => "messages",
             "max_tokens" => self.length_field,
             "logprobs" => "top_logprobs",
             field => field,

@@ -10,7 +10,8 @@ use crate::json::{JsonDocument, refuse_fields};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ConversationFields {
-    /// Each has a `role`, and a `content` that is a text or a list of `text` and `image_url` parts.
+    /// Each has a `role`, and a `content` that is a text or a list of parts: `text`, `image_url`, `video_url`,
+    /// `input_audio` and `audio_url`.
     messages: Vec<Value>,
     /// Each is `{"type": "function", "function": {"name", "description", "parameters", "strict"}}`.
     tools: Option<Vec<Value>>,

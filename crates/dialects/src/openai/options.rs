@@ -116,6 +116,8 @@ impl Envelope {
             id: reply.id.clone(),
             prompt,
             images: Vec::new(),
+            videos: Vec::new(),
+            audio: Vec::new(),
             settings: settings.clone(),
             outputs: outputs.clone(),
             truncation: Truncation::default(),

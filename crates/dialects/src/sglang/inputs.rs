@@ -2,17 +2,17 @@
 
 use std::collections::HashSet;
 
+use baton_protocol::MediaKind;
 use baton_request::{
-    ApiError, Delivery, ImageSource, OneOrMany, Prompt, Request, RequestItem, check_batch, check_images, join_salts,
-    require,
+    ApiError, Delivery, OneOrMany, Prompt, Request, RequestItem, check_batch, check_media, join_salts, require,
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
+use serde_json::Value;
 
+use super::media::{FileData, files_of_each, videos_of_each};
 use crate::caller::Caller;
 use crate::json::{JsonDocument, Prompts, refuse_fields};
-
-type ImageData = OneOrMany<Option<OneOrMany<String>>>;
 
 /// Give `text` or `input_ids`. A list of prompts gets a list of replies.
 #[derive(Deserialize, JsonSchema)]
@@ -21,7 +21,11 @@ pub struct InputFields {
     #[schemars(with = "Option<OneOrMany<Vec<u32>>>")]
     input_ids: Option<Prompts>,
     /// Data URLs, base64 files or URLs: the images of one prompt, or for a batch those of each.
-    image_data: Option<ImageData>,
+    image_data: Option<FileData>,
+    /// The same for videos. Each is a URL, a list of frames, or an object with `url` and `fps` or `max_frames`.
+    video_data: Option<Value>,
+    /// The same for audio.
+    audio_data: Option<FileData>,
     /// Comes back as `meta_info.id`. For a batch, a single id gets `_0`, `_1` and so on.
     rid: Option<OneOrMany<String>>,
     /// Optional when one model is served.
@@ -37,10 +41,10 @@ pub struct InputFields {
 }
 
 refuse_fields! {
-    UnsupportedInputs: audio_data, bidir_prefix_len, custom_logit_processor, decision_layout, embed_overrides,
+    UnsupportedInputs: bidir_prefix_len, custom_logit_processor, decision_layout, embed_overrides,
     image_max_dynamic_patch, images_config, input_embeds, lora_id, max_dynamic_patch, min_dynamic_patch,
     mm_processor_kwargs, multi_item_delimiter_indices, positional_embed_overrides, session_params,
-    token_indices_to_pool, video_data,
+    token_indices_to_pool,
 }
 
 /// Remembers how the prompts were sent, which the reply and its errors must mirror.
@@ -93,15 +97,32 @@ impl Inputs {
         let (job_ids, ids) = request_ids(fields.rid, caller, count, is_batch).map_err(|error| error.at("rid"))?;
         let salts = PerPrompt::new("cache_salt", fields.cache_salt, count)?;
         let extra_keys = PerPrompt::new("extra_key", fields.extra_key, count)?;
-        let images = fields.image_data.map(|data| images_of_each(data, is_batch)).transpose();
+        let images = fields.image_data.map(|data| files_of_each(MediaKind::Image, data, is_batch)).transpose();
         let images = PerPrompt::new("image_data", images.map_err(|error| error.at("image_data"))?, count)?;
+        let videos = fields.video_data.map(|data| videos_of_each(data, is_batch)).transpose();
+        let videos = PerPrompt::new("video_data", videos.map_err(|error| error.at("video_data"))?, count)?;
+        let audio = fields.audio_data.map(|data| files_of_each(MediaKind::Audio, data, is_batch)).transpose();
+        let audio = PerPrompt::new("audio_data", audio.map_err(|error| error.at("audio_data"))?, count)?;
         let priority = caller.identity.reversed_priority("priority", fields.priority)?;
-        let mut items = Vec::with_capacity(count);
+        let (mut items, mut video_count) = (Vec::with_capacity(count), 0);
         for (index, (prompt, id)) in prompts.into_vec().into_iter().zip(job_ids).enumerate() {
             let cache_salt =
                 join_salts(salts.get(index).map(String::as_str), extra_keys.get(index).map(String::as_str))?;
             let images = images.get(index).cloned().unwrap_or_default();
-            items.push(RequestItem { id, prompt, images, priority, cache_salt, ..RequestItem::default() });
+            let videos = videos.get(index).cloned().unwrap_or_default();
+            let audio = audio.get(index).cloned().unwrap_or_default();
+            video_count += videos.len();
+            check_media(MediaKind::Video, video_count).map_err(|error| error.at("video_data"))?;
+            items.push(RequestItem {
+                id,
+                prompt,
+                images,
+                videos,
+                audio,
+                priority,
+                cache_salt,
+                ..RequestItem::default()
+            });
         }
 
         let mut adapters = fields.lora_path.map(OneOrMany::into_vec).unwrap_or_default();
@@ -115,6 +136,8 @@ impl Inputs {
         match field {
             "prompt" => self.prompt_field,
             "images" => "image_data",
+            "videos" => "video_data",
+            "audio_clips" => "audio_data",
             "logprobs" | "prompt_logprobs" => "top_logprobs_num",
             "logprob_token_ids" => "token_ids_logprob",
             "prompt_logprobs_start" => "logprob_start_len",
@@ -153,16 +176,4 @@ fn request_ids(
         None => (0..count).map(|_| caller.request_id(None, "")).collect::<Result<_, _>>()?,
     };
     Ok((ids.clone(), ids))
-}
-
-/// A list holds each prompt's images if the prompts are a batch, and otherwise all belong to the one prompt.
-fn images_of_each(data: ImageData, is_batch: bool) -> Result<OneOrMany<Vec<ImageSource>>, ApiError> {
-    let urls = |urls: Option<OneOrMany<String>>| urls.map(OneOrMany::into_vec).unwrap_or_default();
-    let each = match data.map(urls) {
-        OneOrMany::Many(all) if !is_batch || all.is_empty() => OneOrMany::One(all.into_iter().flatten().collect()),
-        each => each,
-    };
-    each.try_map(|urls| {
-        check_images(urls.len()).map(|()| urls.into_iter().map(|url| ImageSource::Url(url.into())).collect())
-    })
 }

@@ -8,7 +8,7 @@ use super::layout::{Preprocessing, Resize, SquareTile, TileLayout};
 use crate::Result;
 use crate::settings::ConfigFile;
 
-const BORDER: &str = "<fake_token_around_image>";
+pub const BORDER: &str = "<fake_token_around_image>";
 
 #[derive(Debug)]
 struct SplitTiles {
@@ -27,18 +27,18 @@ pub fn read(model: &ConfigFile, images: &ConfigFile) -> Result<Option<Preprocess
     Preprocessing::new(model, SplitTiles { tile, longest, split }, patches).map(Some)
 }
 
-impl SplitTiles {
-    /// Scales the long side, and rounds the short one up to an even number.
-    fn fit(&self, (width, height): (u32, u32)) -> (u32, u32) {
-        let (ratio, longest) = (f64::from(width) / f64::from(height), self.longest);
-        let even = |pixels: f64| (pixels as u32).next_multiple_of(2).max(1);
-        if width >= height {
-            (longest, even(f64::from(longest) / ratio))
-        } else {
-            (even(f64::from(longest) * ratio), longest)
-        }
+/// Scales the long side, and rounds the short one up to an even number.
+pub fn fit_longest((width, height): (u32, u32), longest: u32) -> (u32, u32) {
+    let ratio = f64::from(width) / f64::from(height);
+    let even = |pixels: f64| (pixels as u32).next_multiple_of(2).max(1);
+    if width >= height {
+        (longest, even(f64::from(longest) / ratio))
+    } else {
+        (even(f64::from(longest) * ratio), longest)
     }
+}
 
+impl SplitTiles {
     /// Returns the columns and rows of tiles that cover a scaled image, unless it is not cut up.
     fn cover(&self, (width, height): (u32, u32)) -> Option<(u32, u32)> {
         let ratio = f64::from(width) / f64::from(height);
@@ -56,7 +56,7 @@ impl TileLayout for SplitTiles {
     }
 
     fn markers(&self, size: (u32, u32), encode: &dyn Fn(&str) -> Vec<u32>) -> Vec<Vec<u32>> {
-        let (columns, rows) = self.cover(self.fit(size)).unwrap_or_default();
+        let (columns, rows) = self.cover(fit_longest(size, self.longest)).unwrap_or_default();
         let (mut markers, mut text) = (Vec::new(), String::new());
         for row in 1..=rows {
             for column in 1..=columns {
@@ -70,7 +70,7 @@ impl TileLayout for SplitTiles {
     }
 
     fn cut(&self, image: RgbImage, resize: Resize) -> Result<Vec<RgbImage>> {
-        let (mut image, side) = (resize(&image, self.fit(image.dimensions()))?, self.tile.side);
+        let (mut image, side) = (resize(&image, fit_longest(image.dimensions(), self.longest))?, self.tile.side);
         let mut tiles = Vec::new();
         if let Some((columns, rows)) = self.cover(image.dimensions()) {
             image = resize(&image, (columns * side, rows * side))?;

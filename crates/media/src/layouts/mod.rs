@@ -2,11 +2,11 @@
 
 mod gemma3;
 mod gemma4;
-mod idefics;
+pub mod idefics;
 mod layout;
 mod llava;
 mod llava_next;
-mod qwen;
+pub mod qwen;
 mod qwen_asr;
 pub mod yi;
 
@@ -22,7 +22,7 @@ pub fn find(model_type: &str) -> Option<ReadPreprocessing> {
     match model_type {
         "gemma3" => Some(gemma3::read),
         "gemma4" => Some(gemma4::read),
-        "idefics3" => Some(idefics::read),
+        "idefics3" | "smolvlm" => Some(idefics::read),
         "llava" => Some(llava::read),
         "llava_next" => Some(llava_next::read),
         "qwen3_asr" => Some(qwen_asr::read),

@@ -56,20 +56,25 @@ pub fn read(model: &ConfigFile, images: &ConfigFile) -> Result<Option<Preprocess
     Preprocessing::new(&model, layout, PatchFormat { frames, ..PatchFormat::read(&images, side, merged)? }).map(Some)
 }
 
+/// Returns the columns and rows of tokens with which so many `frames` together have between `least` and `most` pixels.
+/// The operations are in transformers' order, so that they round alike.
+pub fn fit_area(sides: [f64; 2], token: u32, frames: f64, [least, most]: [f64; 2]) -> (u32, u32) {
+    let token = f64::from(token);
+    let mut tokens = sides.map(|side| (side / token).round_ties_even());
+    let (pixels, rounded_pixels) = (frames * sides[0] * sides[1], frames * tokens[0] * tokens[1] * token * token);
+    if rounded_pixels > most {
+        let shrink = (pixels / most).sqrt();
+        tokens = sides.map(|side| (side / shrink / token).floor().max(1.0));
+    } else if rounded_pixels < least {
+        let grow = (least / pixels).sqrt();
+        tokens = sides.map(|side| (side * grow / token).ceil());
+    }
+    (tokens[0] as u32, tokens[1] as u32)
+}
+
 impl OwnShape {
-    /// Returns the columns and rows of tokens. The operations are in transformers' order, so that they round alike.
     fn fit(&self, (width, height): (u32, u32)) -> (u32, u32) {
-        let (sides, token) = ([width, height].map(f64::from), f64::from(self.token));
-        let mut tokens = sides.map(|side| (side / token).round_ties_even());
-        let (pixels, rounded_pixels) = (sides[0] * sides[1], tokens[0] * tokens[1] * token * token);
-        if rounded_pixels > self.most_pixels {
-            let shrink = (pixels / self.most_pixels).sqrt();
-            tokens = sides.map(|side| (side / shrink / token).floor().max(1.0));
-        } else if rounded_pixels < self.least_pixels {
-            let grow = (self.least_pixels / pixels).sqrt();
-            tokens = sides.map(|side| (side * grow / token).ceil());
-        }
-        (tokens[0] as u32, tokens[1] as u32)
+        fit_area([width, height].map(f64::from), self.token, 1.0, [self.least_pixels, self.most_pixels])
     }
 }
 

@@ -25,6 +25,7 @@ const WRAPPERS: &[Wrapper] = &[
         tied: false,
     },
     Wrapper { model_type: "idefics3", class: "Idefics3", text_defaults: r#"{"model_type": "llama"}"#, tied: false },
+    Wrapper { model_type: "smolvlm", class: "SmolVLM", text_defaults: r#"{"model_type": "llama"}"#, tied: false },
     Wrapper { model_type: "llava", class: "Llava", text_defaults: r#"{"model_type": "llama"}"#, tied: false },
     Wrapper { model_type: "llava_next", class: "LlavaNext", text_defaults: r#"{"model_type": "llama"}"#, tied: false },
     Wrapper { model_type: "qwen3_asr", class: "Qwen3ASR", text_defaults: r#"{"model_type": "qwen3"}"#, tied: true },

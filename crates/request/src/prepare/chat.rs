@@ -11,12 +11,12 @@ use crate::answer::Parsing;
 use crate::args::RequestArgs;
 use crate::conversation::Conversation;
 use crate::error::{ApiError, text_error};
+use crate::media_source::VideoSource;
 use crate::model::ResolvedModel;
-use crate::request::ImageSource;
 use crate::sandbox::{ChatTask, EncodedTask, RenderedChat, SandboxTask};
 use crate::{limits, require};
 
-/// Fills `prompt` with the conversation's text and images, and with what its answer is parsed and constrained by.
+/// Fills `prompt` with the conversation's text and media, and with what its answer is parsed and constrained by.
 pub async fn render(
     preparation: Preparation<'_>,
     chat: Conversation,
@@ -80,7 +80,13 @@ pub async fn render(
     });
     prompt.calls = calls;
     prompt.text = Some(rendered.prompt.text);
-    prompt.item.images.splice(..0, rendered.prompt.images.into_iter().map(|url| ImageSource::Url(url.into())));
+    let media = rendered.prompt.media;
+    prompt.item.images.splice(..0, media.images.into_iter().map(Into::into));
+    prompt.item.audio.splice(..0, media.audio.into_iter().map(Into::into));
+    if !media.videos.is_empty() {
+        let read = move |_: &ResolvedModel| media.videos.into_iter().map(VideoSource::from_json).collect();
+        prompt.item.videos = preparation.run(preparation.bytes, read).await?;
+    }
     Ok(())
 }
 
@@ -97,7 +103,7 @@ fn check(
     let calls = AllowedCalls::new(&chat)?;
     let is_allowed = chat.template.is_none() || args.trust_request_chat_template;
     require!(is_allowed, "chat_template", "needs --trust-request-chat-template");
-    tokenizer.hide_image_markers(&mut chat.messages);
+    tokenizer.hide_media_markers(&mut chat.messages);
     let mut variables = args.default_chat_template_kwargs.clone().unwrap_or_default();
     variables.extend(chat.template_variables);
     let task = ChatTask {

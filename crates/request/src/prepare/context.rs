@@ -6,14 +6,14 @@ use baton_protocol::Tenant;
 use baton_text::{Formats, TriedGrammar};
 use serde::de::DeserializeOwned;
 
-use super::fetch::ImageFetcher;
+use super::fetch::MediaFetcher;
 use super::templates::TemplateOverrides;
 use crate::args::RequestArgs;
 use crate::error::{ApiError, ErrorKind, text_error};
 use crate::heavy_work::HeavyWork;
 use crate::memory::{Charge, MemoryBudget};
 use crate::model::ResolvedModel;
-use crate::sandbox::{EncodedTask, Memo, Sandbox, SandboxArgs, SandboxCall, read_reply};
+use crate::sandbox::{DecodedFile, DecodedVideo, EncodedTask, Memo, Sandbox, SandboxArgs, SandboxCall, read_reply};
 
 /// Work on up to this many bytes is done in about the time that handing it to another thread would take.
 const LIGHT_BYTES: usize = 4 << 10;
@@ -24,9 +24,12 @@ pub struct Preparer {
     pub templates: TemplateOverrides,
     pub heavy_work: HeavyWork,
     pub sandbox: Sandbox,
-    pub fetcher: ImageFetcher,
+    pub fetcher: MediaFetcher,
     pub grammars: Memo<Arc<TriedGrammar>>,
     pub image_sizes: Memo<(u32, u32)>,
+    /// A conversation sends its videos and its audio again in every turn.
+    pub videos: Memo<DecodedVideo>,
+    pub audio: Memo<DecodedFile>,
 }
 
 impl Preparer {
@@ -36,9 +39,11 @@ impl Preparer {
             templates: TemplateOverrides::new(args)?,
             heavy_work: HeavyWork::default(),
             sandbox: Sandbox::new(sandbox, memory),
-            fetcher: ImageFetcher::new(&args.allow_image_hosts, args.max_body_bytes)?,
+            fetcher: MediaFetcher::new(&args.allow_image_hosts, args.max_body_bytes)?,
             grammars: Memo::new(32 << 20, |grammar| grammar.compiled.len()),
             image_sizes: Memo::new(4 << 20, |_| 0),
+            videos: Memo::new(128 << 20, DecodedVideo::bytes),
+            audio: Memo::new(32 << 20, |samples| samples.0.len()),
         })
     }
 

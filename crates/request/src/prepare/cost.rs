@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use baton_text::MAX_GRAMMAR_BYTES;
 
 use crate::limits;
+use crate::media_source::MediaSource;
 use crate::memory::{Charge, Shortage};
-use crate::request::{ImageSource, Prompt, RequestItem};
+use crate::request::{Prompt, RequestItem};
 
 /// An item and its job take about this much, without their lists.
 const ITEM_BYTES: usize = 2 << 10;
@@ -20,16 +21,17 @@ pub fn charge_for_preparing(items: &[RequestItem], memory: &Charge) -> Result<()
 }
 
 /// The prompts of a batch may share one value in the body, but each of them gets its own copy of it.
-fn item_bytes(RequestItem { id, images, settings, outputs, cache_salt, .. }: &RequestItem) -> usize {
+fn item_bytes(RequestItem { id, images, videos, audio, settings, outputs, cache_salt, .. }: &RequestItem) -> usize {
     let sampling = &settings.sampling;
     // Lists that are past their limits are refused before they are copied.
     let biases = sampling.logit_bias.as_ref().map_or(0, BTreeMap::len).min(limits::BIASED_IDS);
     let stop_ids = sampling.stop_token_ids.as_ref().map_or(0, Vec::len).min(limits::STOP_IDS);
     let scored = outputs.logprobs.iter().chain(&outputs.prompt_logprobs);
     let scored_ids: usize = scored.map(|wanted| wanted.ids.len().min(limits::SCORED_IDS)).sum();
-    let images = images.iter().map(|image| if let ImageSource::Url(url) = image { url.len() } else { 0 });
+    let sources = images.iter().chain(audio).chain(videos.iter().flat_map(|video| &video.files));
+    let media = sources.map(|source| if let MediaSource::Url(url) = source { url.len() } else { 0 });
     let ids = stop_ids + 2 * scored_ids;
-    ITEM_BYTES + 2 * id.len() + cache_salt.len() + images.sum::<usize>() + biases * size_of::<(u32, f32)>() + 4 * ids
+    ITEM_BYTES + 2 * id.len() + cache_salt.len() + media.sum::<usize>() + biases * size_of::<(u32, f32)>() + 4 * ids
 }
 
 pub fn charge_for_tokenizing<'a>(

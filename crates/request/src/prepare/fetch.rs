@@ -1,22 +1,22 @@
-//! Fetches images from the hosts that `--allow-image-hosts` lists, within limits of time and size.
+//! Fetches media from the hosts that `--allow-image-hosts` lists, within limits of time and size.
 
 use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use baton_media::MAX_IMAGE_BYTES;
+use baton_media::{MAX_IMAGE_BYTES, MediaKind};
 use bytes::Bytes;
 use reqwest::{Client, Url, redirect};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use crate::error::{ApiError, ErrorKind};
+use crate::media_source::{MediaSource, field_of};
 use crate::memory::Charge;
-use crate::request::ImageSource;
 
 const MAX_REDIRECTS: usize = 3;
-/// All the images of one request must arrive within this time.
+/// All the files of one kind that a request has must arrive within this time.
 const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_FETCHING_REQUESTS: usize = 64;
 
@@ -44,16 +44,16 @@ impl AllowedHosts {
     }
 }
 
-pub struct ImageFetcher {
+pub struct MediaFetcher {
     allowed: AllowedHosts,
     /// `None` if no host is allowed.
     client: Option<Client>,
-    /// The fetched images of one request may add up to this much.
+    /// The fetched files of one kind in one request may add up to this much.
     max_bytes: usize,
     fetching: Semaphore,
 }
 
-impl ImageFetcher {
+impl MediaFetcher {
     pub fn new(hosts: &[String], max_bytes: usize) -> anyhow::Result<Self> {
         let allowed = AllowedHosts::new(hosts)?;
         let redirect_targets = allowed.clone();
@@ -71,30 +71,46 @@ impl ImageFetcher {
         Ok(Self { allowed, client, max_bytes, fetching: Semaphore::new(MAX_FETCHING_REQUESTS) })
     }
 
-    /// Replaces the images that are on other hosts by their files.
-    pub(super) async fn fetch_all(&self, images: Vec<&mut ImageSource>, memory: &Charge) -> Result<(), ApiError> {
-        if images.iter().all(|image| remote_url(image).is_none()) {
+    /// Replaces the media that are on other hosts by their files.
+    pub(super) async fn fetch_all(
+        &self,
+        kind: MediaKind,
+        sources: Vec<&mut MediaSource>,
+        memory: &Charge,
+    ) -> Result<(), ApiError> {
+        if sources.iter().all(|source| remote_url(source).is_none()) {
             return Ok(());
         }
-        let busy = |_| ApiError::new(ErrorKind::Overloaded, "too many requests are fetching images");
+        let busy = |_| ApiError::new(ErrorKind::Overloaded, "too many requests are fetching media");
         let _permit = self.fetching.try_acquire().map_err(busy)?;
         let fetched = async {
             let mut bytes_left = self.max_bytes;
-            for (index, image) in images.into_iter().enumerate() {
-                let Some(url) = remote_url(image) else { continue };
-                let file = self.fetch(index, url, bytes_left.min(MAX_IMAGE_BYTES), memory).await?;
+            for (index, source) in sources.into_iter().enumerate() {
+                let Some(url) = remote_url(source) else { continue };
+                let limit = if kind == MediaKind::Image { bytes_left.min(MAX_IMAGE_BYTES) } else { bytes_left };
+                let file = self.fetch(kind, index, url, limit, memory).await?;
                 bytes_left -= file.len();
-                *image = ImageSource::File(file);
+                *source = MediaSource::File(file);
             }
             Ok(())
         };
-        let slow = |_| ApiError::invalid("images", format_args!("the images did not arrive within {FETCH_TIMEOUT:?}"));
+        let files = field_of(kind).replace('_', " ");
+        let slow =
+            |_| ApiError::invalid(field_of(kind), format_args!("the {files} did not arrive within {FETCH_TIMEOUT:?}"));
         timeout(FETCH_TIMEOUT, fetched).await.map_err(slow)?
     }
 
-    async fn fetch(&self, index: usize, url: &str, limit: usize, memory: &Charge) -> Result<Bytes, ApiError> {
-        let refusal =
-            |reason: &dyn Display| ApiError::invalid("images", format!("cannot fetch image {index}: {reason}"));
+    async fn fetch(
+        &self,
+        kind: MediaKind,
+        index: usize,
+        url: &str,
+        limit: usize,
+        memory: &Charge,
+    ) -> Result<Bytes, ApiError> {
+        let refusal = |reason: &dyn Display| {
+            ApiError::invalid(field_of(kind), format!("cannot fetch {} {index}: {reason}", kind.name()))
+        };
         let url = Url::parse(url).map_err(|error| refusal(&error))?;
         let (Some(client), true) = (&self.client, self.allowed.allow(&url)) else {
             return Err(refusal(&"its host and port are not in --allow-image-hosts; send it as a data URL"));
@@ -113,9 +129,9 @@ impl ImageFetcher {
     }
 }
 
-fn remote_url(image: &ImageSource) -> Option<&str> {
-    match image {
-        ImageSource::Url(url) if url.starts_with("http") && url.contains("://") => Some(url),
+fn remote_url(source: &MediaSource) -> Option<&str> {
+    match source {
+        MediaSource::Url(url) if url.starts_with("http") && url.contains("://") => Some(url),
         _ => None,
     }
 }

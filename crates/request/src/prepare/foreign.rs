@@ -10,10 +10,12 @@ use crate::sampling::SamplingOptions;
 
 /// This comes first, so that nothing is fetched or compiled for a request that cannot run.
 pub fn check_prompt(prompt: &TokenizedPrompt) -> Result<(), ApiError> {
-    let RequestItem { settings, outputs, images, .. } = &prompt.item;
+    let RequestItem { settings, outputs, images, videos, audio, .. } = &prompt.item;
     let scores_ids = [&outputs.logprobs, &outputs.prompt_logprobs].into_iter().flatten().any(|it| !it.ids.is_empty());
     refuse_any([
         (!images.is_empty(), "images", "images"),
+        (!videos.is_empty(), "videos", "videos"),
+        (!audio.is_empty(), "audio_clips", "clips of audio"),
         (outputs.pooled.is_some(), "model", "embeddings and scores"),
         (outputs.hidden_states, "hidden_states", "hidden states"),
         (outputs.routed_experts.are_given(), "return_routed_experts", "routed experts"),

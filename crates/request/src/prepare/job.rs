@@ -5,7 +5,7 @@ use baton_text::{Constraint, NoCall, OutputOptions, StopTable};
 
 use super::foreign;
 use super::grammar::require_copies_fit;
-use super::images::expand_images;
+use super::media::expand_media;
 use super::outputs::{OutputFlags, routed_experts_from, set_logprobs_mode};
 use super::pooled::is_unnormalized;
 use super::tokenized::{CheckedGrammar, TokenizedPrompt};
@@ -70,7 +70,7 @@ fn validate(
     let width = info.hidden_size;
     require!(outputs.dimensions.is_none_or(|wanted| wanted == width), "dimensions", "can only be the model's {width}");
 
-    let media = expand_images(&mut prompt, model)?;
+    let media = expand_media(&mut prompt, model)?;
     let prompt_tokens = prompt.ids.len() as u32;
     let (min_tokens, max_tokens) =
         if outputs.pooled.is_some() { (0, 0) } else { sampling.length(prompt_tokens, model.max_length, info)? };

@@ -9,8 +9,8 @@ mod cost;
 mod fetch;
 mod foreign;
 mod grammar;
-mod images;
 mod job;
+mod media;
 mod outputs;
 mod pooled;
 mod templates;
@@ -18,18 +18,19 @@ mod thinking;
 mod tokenize;
 mod tokenized;
 mod tools;
+mod video;
 mod words;
 
 use baton_protocol::Job;
 pub use context::{Preparation, Preparer};
 pub use cost::{charge_for_preparing, charge_for_tokenizing};
-pub use images::count_with_images;
+pub use media::count_with_media;
 pub use tokenize::tokenize_all;
 
 use crate::answer::AnswerFormat;
 use crate::error::ApiError;
 use crate::heavy_work::BRIEF_BYTES;
-use crate::request::{RequestItem, check_images};
+use crate::request::RequestItem;
 
 pub async fn prepare_jobs(
     preparation: Preparation<'_>,
@@ -45,18 +46,14 @@ pub async fn prepare_jobs(
     if model.info.is_foreign {
         prompts.iter().try_for_each(foreign::check_prompt)?;
     }
-    let image_count = prompts.iter().map(|prompt| prompt.item.images.len()).sum();
-    if image_count > 0 {
-        check_images(image_count)?;
-        // Nothing is fetched for a model that could not use it.
-        images::processor(model)?;
-    }
+    // Nothing is fetched for a model that could not use it.
+    let has_media = media::check_all(&prompts, model)?;
 
     words::prepare_all(preparation, &mut prompts).await?;
     thinking::plan_all(preparation, &mut prompts).await?;
     let mut bytes = preparation.bytes + grammar::compile_all(preparation, &mut prompts).await?;
-    if image_count > 0 {
-        Box::pin(images::load_all(preparation, &mut prompts)).await?;
+    if has_media {
+        Box::pin(media::load_all(preparation, &mut prompts)).await?;
         // An image can stand for thousands of tokens, however small its file is.
         bytes = bytes.max(BRIEF_BYTES);
     }

@@ -1,11 +1,13 @@
 //! The first step of preparation: it turns a text or a conversation into token ids, and checks ids that were given.
 
+use baton_protocol::MediaKind;
 use baton_text::{EncodedInput, Error};
 use bytes::Bytes;
 
 use super::chat::render;
 use super::context::Preparation;
 use super::tokenized::{BatchPlace, TokenizedPrompt};
+use super::video;
 use crate::error::{ApiError, text_error};
 use crate::heavy_work::BRIEF_BYTES;
 use crate::model::ResolvedModel;
@@ -43,6 +45,10 @@ pub async fn tokenize_all(
             Prompt::Chat(conversation) => Box::pin(render(preparation, *conversation, &mut prompt)).await?,
         }
         waiting.push(prompt);
+    }
+
+    if waiting.iter().any(|prompt| !prompt.item.videos.is_empty()) {
+        Box::pin(video::load_all(preparation, &mut waiting, limit)).await?;
     }
 
     let places: Vec<_> = waiting.iter().map(|prompt| prompt.place).collect();
@@ -104,7 +110,8 @@ fn tokenize(mut prompt: TokenizedPrompt, limit: usize, model: &ResolvedModel) ->
                 Err(Error::TooLong { limit })
             } else {
                 // Yi-VL's placeholder lies beyond its vocabulary, and is gone once the prompt is expanded.
-                let placeholder = if prompt.item.images.is_empty() { None } else { model.image_token() };
+                let placeholder =
+                    if prompt.item.images.is_empty() { None } else { model.media_token(MediaKind::Image) };
                 let others: Vec<_> = ids.iter().filter(|&&id| Some(id) != placeholder).collect();
                 check_ids("prompt", others.into_iter(), limit, &model.info)?;
                 Ok(EncodedInput { ids, second_segment: None })
@@ -147,10 +154,10 @@ fn with_ids(
     if let Some(start) = prompt.document_start.take() {
         prompt.text = prompt.text.map(|pair| pair[start..].to_owned());
     }
-    // Image markers in a conversation's own text were hidden from the tokenizer. A reply that repeats it shows them
+    // Markers of media in a conversation's own text were hidden from the tokenizer. A reply that repeats it shows them
     // again.
     if let (Some(_), Some(tokenizer)) = (prompt.parsing, &model.tokenizer) {
-        prompt.text = prompt.text.map(|text| tokenizer.show_image_markers(text));
+        prompt.text = prompt.text.map(|text| tokenizer.show_media_markers(text));
     }
     Ok(prompt)
 }

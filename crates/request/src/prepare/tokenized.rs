@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_protocol::ThinkingBudget;
+use baton_protocol::{Media, ThinkingBudget};
 use baton_text::{Constraint, ResponseStart, SLOW_TOKEN, StopRegexes, ToolTypes, TriedGrammar};
 
 use super::tools::AllowedCalls;
@@ -13,7 +13,7 @@ use crate::require;
 
 #[derive(Default)]
 pub struct TokenizedPrompt {
-    /// The item that this came from. Its `prompt` has been taken, and its `images` include a conversation's.
+    /// The item that this came from. Its `prompt` has been taken, and its media include a conversation's.
     pub item: RequestItem,
     pub place: BatchPlace,
     /// The prompt as it was sent or rendered, unless it came as ids.
@@ -22,10 +22,12 @@ pub struct TokenizedPrompt {
     pub document_start: Option<usize>,
     /// The position from which a pair's tokens have type 1.
     pub second_segment: Option<u32>,
-    /// Each image is still a single token here.
+    /// Each image, clip of audio and tile of a video is still a single token here.
     pub ids: Vec<u32>,
     /// The width and height of each image.
     pub image_sizes: Vec<(u32, u32)>,
+    /// The tiles of all its videos, in order.
+    pub tiles: Vec<VideoTile>,
     /// `None` unless the prompt is a conversation.
     pub parsing: Option<Parsing>,
     /// The tools that the answer may call, until they are compiled into `grammar`.
@@ -38,6 +40,14 @@ pub struct TokenizedPrompt {
     pub bad_words: Arc<[Vec<u32>]>,
     pub stop_regexes: Option<Arc<StopRegexes>>,
     pub thinking_budget: Option<ThinkingBudget>,
+}
+
+pub struct VideoTile {
+    /// It has its length already, and gets its start when the prompt is expanded.
+    pub media: Media,
+    pub placeholder: u32,
+    /// This many images come before it, which tells the two apart where they have one placeholder.
+    pub images_before: usize,
 }
 
 /// Where a prompt stands in the request as it was sent, for its errors.

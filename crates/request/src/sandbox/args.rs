@@ -5,10 +5,10 @@ use clap::builder::RangedU64ValueParser;
 /// The hidden subcommand of `baton` that calls [`run_child`](crate::run_child).
 pub const CHILD_COMMAND: &str = "sandbox";
 
-/// The limits of the child processes that render templates, compile grammars, decode images and tokenize huge texts.
+/// The limits of the child processes that render templates, compile grammars, decode media and tokenize huge texts.
 #[derive(Clone, Debug, clap::Args)]
 pub struct SandboxArgs {
-    /// Most child processes for each of chat templates, grammars and images; they are started when needed
+    /// Most child processes for each of chat templates, grammars, images, and video with audio; they are started when needed
     #[arg(long = "sandbox-processes", env = "BATON_SANDBOX_PROCESSES", default_value_t = 4, value_name = "N",
           value_parser = RangedU64ValueParser::<usize>::new().range(2..=256))]
     pub processes: usize,

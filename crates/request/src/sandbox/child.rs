@@ -7,11 +7,14 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::{fs, process, thread};
 
+use baton_media::VideoProcessor;
 use baton_text::{Chat, ChatTemplate, Constraint, Error, GrammarEngine, Result, TextFiles};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::Serialize;
 
-use super::task::{ChatTask, RenderedChat, SandboxTask};
+use super::ffmpeg::{Announce, refusal};
+use super::task::{ChatTask, PROGRAM_MARK, RenderedChat, SandboxTask};
+use super::{audio, video};
 
 /// The stack is no larger than that of a worker's threads, so that a grammar whose masks fit here also fits there.
 pub const STACK_BYTES: usize = 2 << 20;
@@ -37,8 +40,13 @@ pub fn run_child() -> ! {
 fn serve(socket: &UnixStream) -> io::Result<()> {
     let (mut input, mut output) = (BufReader::new(socket), BufWriter::new(socket));
     let mut models = HashMap::new();
+    // If the router has gone, writing the reply fails too.
+    let announce = |program: u32| {
+        let mut socket = socket;
+        let _ = socket.write_all(&(program | PROGRAM_MARK).to_be_bytes());
+    };
     loop {
-        let reply = answer(&mut input, &mut models)?;
+        let reply = answer(&mut input, &mut models, &announce)?;
         output.write_all(&(reply.len() as u32).to_be_bytes())?;
         output.write_all(&reply)?;
         output.flush()?;
@@ -56,7 +64,7 @@ fn reply(result: Result<impl Serialize>) -> Vec<u8> {
     serde_json::to_vec(&result).expect("a reply has only string keys")
 }
 
-fn answer(input: &mut impl Read, models: &mut HashMap<u64, ChildModel>) -> io::Result<Vec<u8>> {
+fn answer(input: &mut impl Read, models: &mut HashMap<u64, ChildModel>, announce: Announce) -> io::Result<Vec<u8>> {
     let frame = read_frame(input)?;
     // A schema that came as a string may be nested to the very limit of JSON, and the task adds some levels.
     let Ok(task) = serde_json::from_slice(&frame) else {
@@ -80,9 +88,15 @@ fn answer(input: &mut impl Read, models: &mut HashMap<u64, ChildModel>) -> io::R
             let text = String::from_utf8(read_frame(input)?).map_err(io::Error::other)?;
             reply(models[&model].files.tokenizer().and_then(|tokenizer| encoding.apply(&tokenizer, &text)))
         }
-        SandboxTask::Measure => {
-            let refusal = |error| Error::Message { field: "images".into(), reason: format!("{error}") };
-            reply(baton_media::measure(&read_frame(input)?).map_err(refusal))
+        SandboxTask::Measure => reply(baton_media::measure(&read_frame(input)?).map_err(refusal)),
+        SandboxTask::Video { model, video } => {
+            let (file, files) = (read_frame(input)?, &models[&model].files);
+            let processor = VideoProcessor::from_files(|name| files.get(name)).ok().flatten();
+            let processor = processor.ok_or_else(|| refusal("this model takes no video"));
+            reply(processor.and_then(|processor| video::decode(&processor, &video, &file, announce)))
+        }
+        SandboxTask::Audio { rate, most_samples } => {
+            reply(audio::decode(&read_frame(input)?, rate, most_samples, announce))
         }
     })
 }

@@ -2,25 +2,32 @@
 //! memory, a hang-up stops it, and its death kills nothing else.
 //!
 //! `task` is what the two sides say to each other, and `child` is the child's side. `process` runs one task in one
-//! child under its limits, `pool` decides which task gets a child, and `memo` remembers results.
+//! child under its limits, `pool` decides which task gets a child, and `memo` remembers results. `video` and
+//! `audio` are a child's tasks that run a program in turn, through `ffmpeg`.
 
 mod args;
+mod audio;
 mod child;
+mod ffmpeg;
 mod memo;
 mod pool;
 mod process;
 mod task;
+mod video;
 
 use std::sync::Arc;
 
 pub use args::{CHILD_COMMAND, SandboxArgs};
 pub use child::run_child;
+pub use ffmpeg::ffmpeg_version;
 pub use memo::Memo;
 pub use pool::SandboxCall;
 use pool::{ChildKind, ChildPool, TaskCounts};
 use prometheus_client::registry::Registry;
 use task::TaskKind;
-pub use task::{ChatTask, EncodedTask, RenderedChat, SandboxTask, TextEncoding, read_reply};
+pub use task::{
+    ChatTask, DecodedFile, DecodedVideo, EncodedTask, RenderedChat, SandboxTask, TextEncoding, VideoTask, read_reply,
+};
 
 use crate::error::ApiError;
 use crate::memory::MemoryBudget;
@@ -30,6 +37,7 @@ pub struct Sandbox {
     templates: Arc<ChildPool>,
     grammars: Arc<ChildPool>,
     images: Arc<ChildPool>,
+    recordings: Arc<ChildPool>,
     counts: TaskCounts,
 }
 
@@ -42,6 +50,7 @@ impl Sandbox {
             templates: pool(ChildKind::WithoutTokenizer),
             grammars: pool(ChildKind::WithTokenizer),
             images: pool(ChildKind::WithoutTokenizer),
+            recordings: pool(ChildKind::WithoutTokenizer),
             counts,
         }
     }
@@ -56,6 +65,7 @@ impl Sandbox {
             TaskKind::Template => &self.templates,
             TaskKind::Grammar | TaskKind::Text => &self.grammars,
             TaskKind::Image => &self.images,
+            TaskKind::Video | TaskKind::Audio => &self.recordings,
         };
         pool.run(call).await
     }

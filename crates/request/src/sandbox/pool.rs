@@ -82,8 +82,8 @@ impl ChildPool {
 
     pub async fn run(self: &Arc<Self>, call: SandboxCall) -> Result<Vec<u8>, ApiError> {
         let call = Arc::new(call);
-        // A text comes to the sandbox only if it is huge, so its task is known to be long.
-        let (mut is_long, mut has_lost_child) = (call.task.kind == TaskKind::Text, false);
+        // A text comes to the sandbox only if it is huge, so its task is known to be long, as a video's is.
+        let (mut is_long, mut has_lost_child) = (matches!(call.task.kind, TaskKind::Text | TaskKind::Video), false);
         loop {
             let long_slot = if is_long { Some(self.long_slots.take(&call.tenant).await?) } else { None };
             let slot = self.slots.take(&call.tenant).await?;
@@ -134,7 +134,7 @@ impl ChildPool {
                 Some(_) => Ok(()),
             }
         };
-        let reply = child.process.ask(&call.task.frames, self.limits(call.task.shares), watch).await?;
+        let reply = child.process.ask(&call.task.frames, self.limits(&call.task), watch).await?;
         self.put_back(child);
         Ok(reply)
     }
@@ -166,7 +166,7 @@ impl ChildPool {
 
     fn put_back(&self, child: LoadedChild) {
         // A child that has kept much memory is dropped, since that memory would count against the next task.
-        if child.process.kept_bytes() < self.limits(1).bytes / 2 && child.models.len() < MAX_MODELS {
+        if child.process.kept_bytes() < (self.args.memory_mib << 20) / 2 && child.models.len() < MAX_MODELS {
             self.idle.lock().push((child, Instant::now()));
         }
     }
@@ -183,9 +183,9 @@ impl ChildPool {
         });
     }
 
-    fn limits(&self, shares: u32) -> TaskLimits {
-        let processor_time = Duration::from_millis(self.args.cpu_ms) * shares;
-        TaskLimits { processor_time, bytes: (self.args.memory_mib << 20) * u64::from(shares) }
+    fn limits(&self, task: &EncodedTask) -> TaskLimits {
+        let processor_time = Duration::from_millis(self.args.cpu_ms) * task.shares * task.kind.patience();
+        TaskLimits { processor_time, bytes: (self.args.memory_mib << 20) * u64::from(task.shares) }
     }
 
     fn count(&self, call: &SandboxCall, outcome: &Result<Vec<u8>, TaskFailure>) {
@@ -203,7 +203,7 @@ impl ChildPool {
     }
 
     fn refusal(&self, task: &EncodedTask, failure: TaskFailure) -> ApiError {
-        let (work, TaskLimits { processor_time, bytes }) = (task.kind.description(), self.limits(task.shares));
+        let (work, TaskLimits { processor_time, bytes }) = (task.kind.description(), self.limits(task));
         let memory = format!("{} MiB of memory (--sandbox-memory-mib)", bytes >> 20);
         let excess = match failure {
             TaskFailure::OutOfTime => {

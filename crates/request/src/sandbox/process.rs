@@ -2,6 +2,7 @@
 //!
 //! The router reads what a running child has used from `/proc`, and so can kill it at once and name the cause. The
 //! kernel's own limits are coarser. They are set a little higher, for when the router itself gets no processor.
+//! A program that the child starts inherits those, and what it uses counts as the child's.
 
 use std::fs::File;
 use std::io;
@@ -9,16 +10,18 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use rustix::param::{clock_ticks_per_second, page_size};
-use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, prlimit};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process_group, prlimit};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufStream};
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 use tokio::time::{Instant, sleep};
 
 use super::child::PANICKED;
+use super::task::PROGRAM_MARK;
 use crate::memory::Shortage;
 
 const POLL: Duration = Duration::from_millis(10);
@@ -60,7 +63,7 @@ impl From<io::Error> for TaskFailure {
     }
 }
 
-/// Dropping it kills the child.
+/// Dropping it kills the child, and any program that the child has started.
 pub struct ChildProcess {
     child: Child,
     socket: BufStream<UnixStream>,
@@ -117,11 +120,12 @@ impl ChildProcess {
         self.limit(Resource::Cpu, (start + limits.processor_time).as_secs() + 2)?;
         self.limit(Resource::As, loaded.address_bytes + limits.bytes + SPARE_ADDRESS_BYTES)?;
         let resident_at_start = self.after_last_task.resident_bytes;
+        let (child_id, program) = (self.child.id().unwrap_or_default(), AtomicU32::new(0));
         let supervise = async {
             let (mut used, mut last_progress) = (Duration::ZERO, Instant::now());
             loop {
                 sleep(POLL).await;
-                let usage = ProcessUsage::read(&self.stat)?;
+                let usage = ProcessUsage::read(&self.stat)?.with_program(program.load(Ordering::Relaxed), child_id);
                 if usage.processor_time > start + used {
                     (used, last_progress) = (usage.processor_time - start, Instant::now());
                 }
@@ -136,7 +140,7 @@ impl ChildProcess {
             }
         };
         let converse = async {
-            match exchange(&mut self.socket, frames).await {
+            match exchange(&mut self.socket, frames, &program).await {
                 Ok(reply) => Ok(reply),
                 Err(_) => Err(cause_of_death(&mut self.child).await),
             }
@@ -146,21 +150,44 @@ impl ChildProcess {
         Ok(reply)
     }
 
+    /// Returns `None` once the child has been waited for, when its id may be another's.
+    fn pid(&self) -> Option<Pid> {
+        Pid::from_raw(self.child.id()? as i32)
+    }
+
     fn limit(&self, resource: Resource, most: u64) -> io::Result<()> {
-        let pid = self.child.id().and_then(|id| Pid::from_raw(id as i32)).ok_or(io::ErrorKind::NotFound)?;
+        let pid = self.pid().ok_or(io::ErrorKind::NotFound)?;
         let maximum = getrlimit(resource).maximum;
         prlimit(Some(pid), resource, Rlimit { current: Some(most.min(maximum.unwrap_or(most))), maximum })?;
         Ok(())
     }
 }
 
-async fn exchange(socket: &mut BufStream<UnixStream>, frames: &[impl AsRef<[u8]>]) -> io::Result<Vec<u8>> {
+impl Drop for ChildProcess {
+    fn drop(&mut self) {
+        if let Some(group) = self.pid() {
+            let _ = kill_process_group(group, Signal::KILL);
+        }
+    }
+}
+
+/// `program` gets the id of each program that the child starts meanwhile.
+async fn exchange(
+    socket: &mut BufStream<UnixStream>,
+    frames: &[impl AsRef<[u8]>],
+    program: &AtomicU32,
+) -> io::Result<Vec<u8>> {
     for frame in frames {
         socket.write_u32(frame.as_ref().len() as u32).await?;
         socket.write_all(frame.as_ref()).await?;
     }
     socket.flush().await?;
-    let mut reply = vec![0; socket.read_u32().await? as usize];
+    let mut length = socket.read_u32().await?;
+    while length & PROGRAM_MARK != 0 {
+        program.store(length ^ PROGRAM_MARK, Ordering::Relaxed);
+        length = socket.read_u32().await?;
+    }
+    let mut reply = vec![0; length as usize];
     socket.read_exact(&mut reply).await?;
     Ok(reply)
 }
@@ -180,6 +207,8 @@ async fn cause_of_death(child: &mut Child) -> TaskFailure {
 
 #[derive(Clone, Copy)]
 struct ProcessUsage {
+    parent: u64,
+    /// This includes the programs that it has waited for.
     processor_time: Duration,
     address_bytes: u64,
     resident_bytes: u64,
@@ -194,10 +223,24 @@ impl ProcessUsage {
         let fields = str::from_utf8(after_name).map_err(io::Error::other)?.split_ascii_whitespace();
         let field =
             |number: usize| fields.clone().nth(number - 3).unwrap_or_default().parse::<u64>().map_err(io::Error::other);
+        let ticks = field(14)? + field(15)? + field(16)? + field(17)?;
         Ok(Self {
-            processor_time: Duration::from_millis((field(14)? + field(15)?) * 1000 / clock_ticks_per_second()),
+            parent: field(4)?,
+            processor_time: Duration::from_millis(ticks * 1000 / clock_ticks_per_second()),
             address_bytes: field(23)?,
             resident_bytes: field(24)? * page_size() as u64,
         })
+    }
+
+    /// Adds what a program has used, if it still runs for this child. No program has the id 0.
+    fn with_program(mut self, program: u32, child: u32) -> Self {
+        if program != 0
+            && let Ok(usage) = File::open(format!("/proc/{program}/stat")).and_then(|stat| Self::read(&stat))
+            && usage.parent == u64::from(child)
+        {
+            self.processor_time += usage.processor_time;
+            self.resident_bytes += usage.resident_bytes;
+        }
+        self
     }
 }

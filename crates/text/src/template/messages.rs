@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
+use super::media::{ChatMedia, MediaSupport};
 use crate::output::calls::spell;
 use crate::output::calls::syntax::ArgumentSyntax;
 use crate::{Error, Result};
@@ -22,6 +23,7 @@ pub(super) struct TemplateSupport {
     /// Whether the template tests for null content itself. Any other would print `None`, or fail.
     null_content: bool,
     developer_role: bool,
+    media: MediaSupport,
 }
 
 fn invalid(field: impl ToString, reason: &str) -> Error {
@@ -34,7 +36,7 @@ fn text_part(text: &str) -> Value {
 
 impl TemplateSupport {
     /// Renders one message each way, and sees which comes out as plain text.
-    pub fn probe(source: &str, render: impl Fn(Value) -> Option<String>) -> Self {
+    pub fn probe(source: &str, video_token: bool, render: impl Fn(Value) -> Option<String>) -> Self {
         const PROBE: &str = "zq7probe";
         let shows = |content: Value| {
             render(json!([{"role": "user", "content": content}]))
@@ -46,15 +48,17 @@ impl TemplateSupport {
             parts,
             null_content: source.contains("content'] is none") || source.contains("content is none"),
             developer_role: source.contains("developer"),
+            // A template for transcribing shows a user's audio and none of their text.
+            media: MediaSupport { images: parts, video_token: parts && video_token, audio: source.contains("audio") },
         }
     }
 
-    /// Returns the messages and the URLs of their images.
-    pub fn normalize(&self, messages: &[Value], arguments: ArgumentForm) -> Result<(Vec<Value>, Vec<String>)> {
+    /// Returns the messages and their media.
+    pub fn normalize(&self, messages: &[Value], arguments: ArgumentForm) -> Result<(Vec<Value>, ChatMedia)> {
         if messages.is_empty() {
             return Err(invalid("messages", "must not be empty"));
         }
-        let (mut normalized, mut images) = (Vec::with_capacity(messages.len()), Vec::new());
+        let (mut normalized, mut media) = (Vec::with_capacity(messages.len()), ChatMedia::default());
         for (index, message) in messages.iter().enumerate() {
             let field = format!("messages[{index}]");
             let given = message.as_object().ok_or_else(|| invalid(&field, "must be an object"))?;
@@ -74,20 +78,20 @@ impl TemplateSupport {
                 Value::Null if self.null_content && fields.contains_key("tool_calls") => Ok(Value::Null),
                 Value::Null => Ok(self.text("")),
                 Value::String(text) => Ok(self.text(text)),
-                Value::Array(parts) => self.parts(parts, &field, &mut images),
+                Value::Array(parts) => self.parts(parts, &field, &mut media),
                 _ => Err(invalid(field + ".content", "must be a string or a list of parts")),
             };
             fields.shift_insert(1, "content".into(), content?);
             normalized.push(Value::Object(fields));
         }
-        Ok((normalized, images))
+        Ok((normalized, media))
     }
 
     fn text(&self, text: &str) -> Value {
         if self.strings { json!(text) } else { json!([text_part(text)]) }
     }
 
-    fn parts(&self, given: &[Value], message: &str, images: &mut Vec<String>) -> Result<Value> {
+    fn parts(&self, given: &[Value], message: &str, media: &mut ChatMedia) -> Result<Value> {
         let mut parts = Vec::new();
         for (index, part) in given.iter().enumerate() {
             let invalid = |reason| invalid(format!("{message}.content[{index}]"), reason);
@@ -96,13 +100,15 @@ impl TemplateSupport {
                     let text = part["text"].as_str().or(part["refusal"].as_str());
                     text_part(text.ok_or_else(|| invalid("`text` must be a string"))?)
                 }
-                Some("image_url" | "input_image") if self.parts => {
-                    let url = part["image_url"].get("url").unwrap_or(&part["image_url"]).as_str();
-                    images.push(url.ok_or_else(|| invalid("`image_url.url` must be a string"))?.into());
-                    json!({"type": "image"})
-                }
-                Some("image_url" | "input_image") => return Err(invalid("this model's chat template takes no images")),
-                _ => text_part(part.as_str().ok_or_else(|| invalid("`type` must be `text` or `image_url`"))?),
+                _ => match (media.take(part, self.media).map_err(invalid)?, part.as_str()) {
+                    (Some(taken), _) => taken,
+                    (None, Some(text)) => text_part(text),
+                    (None, None) => {
+                        return Err(invalid(
+                            "`type` must be `text`, `image_url`, `video_url`, `input_audio` or `audio_url`",
+                        ));
+                    }
+                },
             });
         }
         let texts: Option<Vec<&str>> = parts.iter().map(|part| part["text"].as_str()).collect();

@@ -4,6 +4,7 @@ mod formats;
 mod history;
 mod instructions;
 mod jinja;
+mod media;
 mod messages;
 mod sources;
 mod tojson;
@@ -17,6 +18,7 @@ use serde_json::{Map, Value, json};
 pub use self::formats::Formats;
 use self::instructions::LateRoles;
 use self::jinja::Jinja;
+pub use self::media::{ChatMedia, VIDEO_STAND_IN};
 use self::messages::{ArgumentForm, TemplateSupport};
 use crate::{Error, ReasoningFormat, Result, TextFiles, ToolFormat};
 
@@ -43,8 +45,8 @@ pub struct Chat<'a> {
 pub struct Rendered {
     /// The text has its own special tokens, so encode it without adding any.
     pub text: String,
-    /// The URL of each image part, in order. The text has the template's placeholder for each.
-    pub images: Vec<String>,
+    /// The text has the template's placeholder for each of these.
+    pub media: ChatMedia,
 }
 
 /// A parsed template, which is cheap to clone. Making one runs none of it.
@@ -92,8 +94,10 @@ impl ChatTemplate {
 
     fn from_sources(sources: &BTreeMap<String, String>, files: &TextFiles) -> Result<Self> {
         let tokens = files.special_tokens()?;
-        let compile =
-            |name| sources.get(name).map(|source| ParsedTemplate::new(source, &tokens).map(Arc::new)).transpose();
+        let video_token = files.json("config.json")?["video_token_id"].is_u64();
+        let compile = |name| {
+            sources.get(name).map(|source| ParsedTemplate::new(source, &tokens, video_token).map(Arc::new)).transpose()
+        };
         let plain = compile(sources::DEFAULT)?
             .ok_or_else(|| Error::Template(format!("none of {:?} is named `default`", sources.keys())))?;
         Ok(Self { with_tools: compile(sources::WITH_TOOLS)?.unwrap_or_else(|| plain.clone()), plain })
@@ -137,10 +141,12 @@ struct ParsedTemplate {
     support: OnceLock<TemplateSupport>,
     late_roles: OnceLock<LateRoles>,
     formats: Formats,
+    /// The model has a token that stands for a video.
+    video_token: bool,
 }
 
 impl ParsedTemplate {
-    fn new(source: &str, special_tokens: &Map<String, Value>) -> Result<Self> {
+    fn new(source: &str, special_tokens: &Map<String, Value>, video_token: bool) -> Result<Self> {
         let jinja = Jinja::new(source, special_tokens)?;
         Ok(Self {
             jinja,
@@ -148,6 +154,7 @@ impl ParsedTemplate {
             support: OnceLock::new(),
             late_roles: OnceLock::new(),
             formats: Formats::of_source(source),
+            video_token,
         })
     }
 
@@ -167,10 +174,13 @@ impl ParsedTemplate {
     }
 
     fn render(&self, chat: &Chat, arguments: ArgumentForm) -> Result<Rendered> {
-        let probe =
-            || TemplateSupport::probe(&self.source, |messages| self.jinja.render([("messages", &messages)]).ok());
+        let probe = || {
+            TemplateSupport::probe(&self.source, self.video_token, |messages| {
+                self.jinja.render([("messages", &messages)]).ok()
+            })
+        };
         let support = self.support.get_or_init(probe);
-        let (mut messages, images) = support.normalize(chat.messages, arguments)?;
+        let (mut messages, media) = support.normalize(chat.messages, arguments)?;
         if instructions::has_late(&messages) {
             messages = instructions::keep_in_place(messages, self.late_roles(support));
         }
@@ -201,6 +211,6 @@ impl ParsedTemplate {
                 .ok_or_else(|| Error::Template("it leaves out the last message, which cannot be continued".into()))?;
             text.truncate(if text[end..].starts_with(OPEN_END) { end } else { text[..end].trim_end().len() });
         }
-        Ok(Rendered { text, images })
+        Ok(Rendered { text, media })
     }
 }

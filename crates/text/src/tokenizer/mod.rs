@@ -18,7 +18,7 @@ use tokenizers::{
 
 pub use self::framing::EncodedInput;
 use self::framing::Frame;
-use self::marker::ImageMarker;
+use self::marker::MediaMarkers;
 pub use self::truncation::Truncation;
 use self::vocabulary::Vocabulary;
 use self::words::WordCache;
@@ -43,8 +43,8 @@ struct TokenizerParts {
     before: Vec<u32>,
     after: Vec<u32>,
     eos_id: Option<u32>,
-    image_marker: Option<ImageMarker>,
-    /// The tokenizer for chats in which a user wrote the image marker. It is loaded when the first one comes.
+    media_markers: Option<MediaMarkers>,
+    /// The tokenizer for chats in which a user wrote a marker of media. It is loaded when the first one comes.
     renamed: OnceLock<Result<Tokenizer>>,
 }
 
@@ -64,7 +64,7 @@ impl Tokenizer {
         let special_tokens = files.special_tokens()?;
         Ok(Self(Arc::new(TokenizerParts {
             eos_id: special_tokens.get("eos_token").and_then(|name| encoder.token_to_id(name.as_str()?)),
-            image_marker: ImageMarker::of(files, &encoder)?,
+            media_markers: MediaMarkers::of(files, &encoder)?,
             renamed: OnceLock::new(),
             before: framed.get_ids()[..at].to_vec(),
             after: framed.get_ids()[at + 1..].to_vec(),
@@ -126,9 +126,9 @@ impl Tokenizer {
     }
 
     /// Call this on a chat's messages before they are rendered, and [`encode_chat`](Self::encode_chat) afterwards. Only
-    /// the image tokens that the template wrote then stand for images.
-    pub fn hide_image_markers(&self, messages: &mut [Value]) {
-        if let Some(marker) = &self.0.image_marker {
+    /// the markers that the template wrote then stand for media.
+    pub fn hide_media_markers(&self, messages: &mut [Value]) {
+        if let Some(marker) = &self.0.media_markers {
             for message in messages {
                 marker.hide(message);
             }
@@ -136,15 +136,15 @@ impl Tokenizer {
     }
 
     /// A rendered chat as its user should see it.
-    pub fn show_image_markers(&self, rendered: String) -> String {
-        match &self.0.image_marker {
+    pub fn show_media_markers(&self, rendered: String) -> String {
+        match &self.0.media_markers {
             Some(marker) => marker.show(&rendered),
             None => rendered,
         }
     }
 
     pub fn encode_chat(&self, rendered: &str, add_special: bool, limit: usize) -> Result<Vec<u32>> {
-        if let Some(marker) = &self.0.image_marker
+        if let Some(marker) = &self.0.media_markers
             && let Some(text) = marker.for_encoding(rendered)
         {
             let renamed = self.0.renamed.get_or_init(|| Self::load(&marker.renamed_files()?));

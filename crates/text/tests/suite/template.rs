@@ -1,4 +1,4 @@
-use baton_text::{Chat, ChatTemplate, Error, Formats, ReasoningFormat, Rendered, TextFiles, ToolFormat};
+use baton_text::{Chat, ChatMedia, ChatTemplate, Error, Formats, ReasoningFormat, Rendered, TextFiles, ToolFormat};
 use serde_json::{Value, json};
 
 use crate::{SMOL, files};
@@ -129,7 +129,10 @@ fn content_takes_the_shape_that_the_template_reads() {
     assert_eq!(template(PARTS_ONLY).render(&chat(&texts)).unwrap().text, "ab|");
     assert_eq!(template(PARTS_ONLY).render(&chat(&user("a"))).unwrap().text, "a|");
     let picture = user(json!([{"type": "image_url", "image_url": {"url": "data:,"}}, {"type": "text", "text": "a"}]));
-    let expected = Rendered { text: "<image>a|".into(), images: vec!["data:,".into()] };
+    let expected = Rendered {
+        text: "<image>a|".into(),
+        media: ChatMedia { images: vec!["data:,".into()], ..ChatMedia::default() },
+    };
     assert_eq!(template(PARTS_ONLY).render(&chat(&picture)), Ok(expected));
     assert!(template(ECHO).render(&chat(&picture)).unwrap_err().to_string().contains("takes no images"));
 }

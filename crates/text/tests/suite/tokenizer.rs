@@ -132,7 +132,7 @@ fn a_users_image_marker_is_encoded_as_if_it_were_no_token() {
         ]));
         let text = "hi <image> hi<image>hi";
         let mut messages = [json!({"content": [{"text": text}, {"image_url": {"url": "<image>"}}]})];
-        tokenizer.hide_image_markers(&mut messages);
+        tokenizer.hide_media_markers(&mut messages);
         assert_eq!(messages[0]["content"][1]["image_url"]["url"], "<image>");
         let rendered = format!("{}<image>", messages[0]["content"][0]["text"].as_str().unwrap());
         assert_eq!(tokenizer.encode_chat(&rendered, false, 100).unwrap(), [encode(&plain, text), vec![id]].concat());

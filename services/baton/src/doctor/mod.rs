@@ -3,6 +3,7 @@
 mod args;
 mod cluster;
 mod cuda;
+mod ffmpeg;
 mod machine;
 mod model;
 mod report;
@@ -38,6 +39,7 @@ pub async fn run(DoctorArgs { model, transfer, etcd, security, cache_redis }: Do
     let mut report = DoctorReport::default();
     let has_rdma = machine::examine(&transfer, &mut report)?;
     cuda::examine(&mut report)?;
+    report.add("ffmpeg", ffmpeg::examine())?;
     if let Some(url) = cache_redis {
         report.add("redis", storage::examine(url))?;
     }

@@ -10,7 +10,7 @@ use crate::client::printable;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {
     Good,
-    /// Baton works, but could be faster.
+    /// Baton works, but could be faster or do more.
     Note,
     Problem,
 }

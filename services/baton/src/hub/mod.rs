@@ -31,7 +31,7 @@ const SHARD_INDEX: &str = "model.safetensors.index.json";
 const PARALLEL_FILES: usize = 4;
 
 /// All that Baton reads besides the weights. A repository need not have each of them. `*` stands for a name.
-const SMALL_FILES: [&str; 23] = [
+const SMALL_FILES: [&str; 24] = [
     CONFIG,
     TOKENIZER,
     "tiktoken.model",
@@ -49,6 +49,7 @@ const SMALL_FILES: [&str; 23] = [
     "additional_chat_templates/*.jinja",
     "preprocessor_config.json",
     "processor_config.json",
+    "video_preprocessor_config.json",
     "vit/*/config.json",
     "vit/*/preprocessor_config.json",
     "modules.json",

@@ -161,10 +161,11 @@ fn content(field: &str, content: Value) -> Result<Value, ApiError> {
             Some("input_image") => {
                 require!(!part["image_url"].is_null(), at("image_url"), "is required, since Baton stores no files");
             }
+            Some("input_audio" | "input_video") => {}
             _ => {
                 return Err(ApiError::invalid(
                     at("type"),
-                    "must be `input_text` or `input_image`; send a file as text",
+                    "must be `input_text`, `input_image`, `input_video` or `input_audio`; send a file as text",
                 ));
             }
         }

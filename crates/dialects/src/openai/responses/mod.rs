@@ -81,7 +81,7 @@ impl Dialect for Responses {
             return format!("input[{item}]");
         }
         match field.split(['[', '.']).next().unwrap_or(field) {
-            "messages" | "prompt" | "images" => "input",
+            "messages" | "prompt" | "images" | "videos" | "audio_clips" => "input",
             "max_tokens" => "max_output_tokens",
             "tools" => "tools",
             _ => field,

@@ -50,7 +50,7 @@ pub fn read_vision(
     let vision = match model_type.as_str() {
         "gemma3" => gemma::gemma3(top, decoder, processor),
         "gemma4" => gemma::gemma4(top, text, decoder, processor),
-        "idefics3" => clip::idefics(top, processor),
+        "idefics3" | "smolvlm" => clip::idefics(top, processor),
         "llava" if !tower.is_empty() => clip::yi(top, tower.swap_remove(0), processor),
         "qwen3_asr" => audio::qwen3_asr(top, processor),
         "llava" | "llava_next" => clip::llava(top, processor),
