@@ -5,9 +5,10 @@ use std::sync::Arc;
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kernels::{
     Activation, Attention, Backend, ByteWeights, CellHeads, ChosenKeys, Compression, Convolution, ConvolutionInputs,
-    Entries, Epilogue, Error, FloatType, Floats, Fp4, Int4, Int4Packing, KeyIndex, KvPlace, Lookup, MatrixId,
-    MatrixPart, MatrixRecurrence, Norm, NormKind, PageWork, RecurrentHeads, Result, Rotary, Routing, RowToken,
-    SequenceRows, Sparsity, StatePlace, Storage, TailPlace, UpdateRule, View, Weights,
+    Entries, Epilogue, Error, FloatType, Floats, Fp4, Int4, Int4Packing, KeyIndex, KeyPooling, KvPlace, Lookup,
+    MatrixId, MatrixPart, MatrixRecurrence, NgramHead, NgramTables, Norm, NormKind, PageWork, RecurrentHeads, Result,
+    Rotary, Routing, RowToken, SequenceRows, Sparsity, StatePlace, Storage, StreamBalance, StreamWork, TailPlace,
+    UpdateRule, View, Weights,
 };
 use baton_kv::{KvType, PageId, PageLayout};
 use baton_protocol::{LogprobsWanted, OutputSpec, Pick, Sample, SamplingParams, StateSave, StateWork};
@@ -166,8 +167,11 @@ impl<'a> Scene<'a> {
         self.backend.rotate_and_store(index.place, None, index_queries, index_keys, None)?;
         self.backend.choose_keys(index_queries, &index)?;
         self.backend.attend(queries, &attention, output)?;
+        let (gates, norm) = (Some((index.place, self.view(3, dim, false)?)), Some(self.norm(dim)?));
+        self.backend.pool_keys(&KeyPooling { place: index.place, block: 3, gates, norm }, index_keys)?;
         self.backend.submit()?;
         self.backend.complete()?;
+        self.keep("pooled keys", index_keys)?;
         self.keep("sparse attention", output)
     }
 
@@ -206,11 +210,16 @@ impl<'a> Scene<'a> {
         let forms =
             [ConvolutionInputs::Gated { input_gate, output_gate, values }, ConvolutionInputs::Activated(values)];
         let heads = RecurrentHeads { count: 1, groups: 1, key_dim: 16, value_dim: 16 };
-        let (controls, read) = (self.view(tokens, 4, false)?, self.view(tokens, 2 * heads.outputs(), true)?);
+        let (controls, read) = (self.view(tokens, 34, false)?, self.view(tokens, 2 * heads.outputs(), true)?);
         let parameters = self.backend.constant(&[0.3, 0.1, -1.0, 0.5, 0.25, 0.0])?.reshape(3, 2);
         let place = |offset| StatePlace { slot: 0, offset };
         let (tables, pages) = ([[PageId(0)][..].into()], vec![PageId(2), PageId(1)]);
-        for (inputs, rule) in forms.into_iter().zip([UpdateRule::Delta, UpdateRule::Selective]) {
+        let ngram_heads = &[NgramHead { table: self.matrix(WeightFormat::Bf16, 23, 16)?, tokens: 3 }];
+        let (multipliers, found) =
+            (&[0x1234_5678_9abd, 0x2345_6789_abcd, 0x3456_789a_bcdf], self.view(tokens, 16, true)?);
+        let ngrams = NgramTables { state: place(0), multipliers, boundary: 2, heads: ngram_heads, scale: 1.0 };
+        let rules = [UpdateRule::Delta, UpdateRule::Selective, UpdateRule::ChannelDelta { floor: -2.0 }];
+        for (inputs, rule) in forms.into_iter().cycle().zip(rules) {
             for (start, from) in [(0, Vec::new()), (tokens, pages.clone())] {
                 let state = &StateWork { from, saves: vec![StateSave { tokens, pages: pages.clone() }] };
                 let sequences = &[SequenceRows { state, ..SequenceRows::new(start, tokens, &tables) }];
@@ -218,13 +227,32 @@ impl<'a> Scene<'a> {
                 self.backend.convolve(inputs, &Convolution { state: place(7), weight, bias }, output)?;
                 let recurrence = MatrixRecurrence { state: place(384), rule, heads, parameters };
                 self.backend.recur(values, controls.columns(0..2 * rule.controls(heads.key_dim)), &recurrence, read)?;
+                self.backend.embed_ngrams(&ngrams, &[7, 2, 0, 90_000, 5].map(RowToken::Known), found)?;
                 self.backend.submit()?;
                 self.backend.complete()?;
                 self.keep("a convolution", output)?;
                 self.keep("linear attention", read)?;
+                self.keep("n-grams", found)?;
             }
         }
         Ok(())
+    }
+
+    fn streams(&mut self) -> Result<()> {
+        let (count, width, columns) = (3, 40, 15);
+        let (weights, parameters) = (self.view(2, columns, false)?, self.view(2, columns, false)?);
+        let (queries, streams, delta) =
+            (self.view(2, count * width, true)?, self.view(2, count * width, false)?, self.view(2, width, false)?);
+        let (logits, matrix) = (weights.columns(count..2 * count), Some(weights.columns(2 * count..columns)));
+        for work in [
+            StreamWork::Balance { balance: StreamBalance { count, rounds: 2, epsilon: 1e-6, parameters }, weights },
+            StreamWork::Gate { queries, keys: queries, value: delta, output: streams },
+            StreamWork::Update { delta, logits, matrix, streams },
+            StreamWork::Collapse { streams, weights: Some(weights.columns(0..count)), output: delta },
+        ] {
+            self.backend.mix_streams(&work)?;
+        }
+        self.keep("residual streams", delta)
     }
 
     fn sampling(&mut self) -> Result<()> {
@@ -276,6 +304,7 @@ pub(super) fn test_operations(tester: &mut Tester) -> Result<()> {
         scene.sparse_attention()?;
         scene.compressed_attention()?;
         scene.recurrences()?;
+        scene.streams()?;
         scene.sampling()
     };
     define(tester, script).map(drop)
