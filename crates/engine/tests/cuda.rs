@@ -44,6 +44,7 @@ fn routed_experts_are_the_routers_choice_on_the_gpu() {
 #[test]
 fn a_chunk_that_follows_takes_its_token_on_the_gpu() {
     crate::following::assert_following_changes_nothing(&options());
+    crate::streams::assert_n_grams_take_tokens_that_the_host_does_not_know(&options());
 }
 
 #[test]

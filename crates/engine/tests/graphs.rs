@@ -50,7 +50,7 @@ fn a_replayed_step_finds_each_recurrent_state_and_chooses_keys_anew() {
         |first: u32| Sequence { tokens: (first..first + 26).collect(), prompt_length: 20, ..Default::default() };
     let sequences = [0, 30, 60].map(sequence);
     let eager = EngineOptions { cuda_graphs: false, ..options.clone() };
-    for Fixture { folder, .. } in ["lfm2", "qwen3_next", "minimax_m3", "deepseek_v4"].map(Fixture::named) {
+    for Fixture { folder, .. } in ["lfm2", "qwen3_next", "minimax_m3", "qwen4_exp", "deepseek_v4"].map(Fixture::named) {
         let expected = Driver::load(&folder, &eager).unwrap().score(&sequences, 20).unwrap();
         let mut driver = Driver::load(&folder, &options).unwrap();
         let counts =

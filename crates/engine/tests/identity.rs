@@ -47,7 +47,9 @@ fn weights_that_another_engine_packed_change_no_bit_and_no_fingerprint() {
 
 #[test]
 fn rows_that_are_not_read_change_no_bit() {
-    for fixture in ["llama3", "cohere", "deepseek_v3", "lfm2", "granite4_moe", "nemotron_h"].map(Fixture::named) {
+    for fixture in ["llama3", "cohere", "deepseek_v3", "lfm2", "granite4_moe", "nemotron_h", "qwen4_exp", "glm5_next"]
+        .map(Fixture::named)
+    {
         let mut driver = Driver::group(&fixture.folder, &options(), 2, 1).unwrap();
         let mut sequences = fixture.sequences(&mut driver).unwrap();
         let mut expected = driver.score(&sequences, 20).unwrap();

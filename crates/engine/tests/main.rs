@@ -30,6 +30,7 @@ mod released;
 mod sparse;
 mod states;
 mod steps;
+mod streams;
 mod towers;
 mod updates;
 mod whole_experts;

@@ -49,7 +49,9 @@ impl StateRig {
 }
 
 pub fn assert_saves_resume(options: &EngineOptions, groups: &[(usize, usize)]) {
-    for fixture in ["lfm2", "lfm2_long_bias", "qwen3_next", "granite4", "nemotron_h"].map(Fixture::named) {
+    for fixture in
+        ["lfm2", "lfm2_long_bias", "qwen3_next", "granite4", "nemotron_h", "qwen4_exp", "glm5_next"].map(Fixture::named)
+    {
         for &(ranks, stages) in groups {
             let case = format!("{} at tp {ranks}, pp {stages}", fixture.name);
             let mut rig = StateRig::new(Driver::group(&fixture.folder, options, ranks, stages).unwrap());

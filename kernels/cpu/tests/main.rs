@@ -21,3 +21,5 @@ mod sampler;
 mod sparse;
 mod sparse_cases;
 mod state_cases;
+mod stream_cases;
+mod streams;

@@ -22,6 +22,8 @@ mod rig;
 mod sparse_cases;
 #[path = "../../cpu/tests/state_cases.rs"]
 mod state_cases;
+#[path = "../../cpu/tests/stream_cases.rs"]
+mod stream_cases;
 
 mod attention;
 mod capture;
@@ -40,4 +42,5 @@ mod sampling;
 mod self_test;
 mod sparse;
 mod steps;
+mod streams;
 mod variants;

@@ -1,13 +1,9 @@
-//! DeepSeek-V4 gives the same answers however its entries, tails and windows were come by.
+//! Models that make one key of several tokens give the same answers however their pages and states were come by.
 
 use baton_fixtures::Fixture;
 use baton_tests::{Answer, Ask, Cluster, Model, prompt, single_worker_answers};
 use serde_json::json;
 use tempfile::TempDir;
-
-fn model() -> Model {
-    Model::at(&Fixture::named("deepseek_v4").folder)
-}
 
 fn tokens(seed: u64, length: usize) -> Vec<u32> {
     prompt(seed, length).into_iter().map(|token| token % 96).collect()
@@ -24,15 +20,25 @@ fn asks() -> Vec<Ask> {
 }
 
 #[tokio::test]
-async fn handoffs_drafts_storage_and_a_killed_worker_change_no_answer() {
-    let (model, asks, folder) = (model(), asks(), TempDir::new().unwrap());
+async fn handoffs_drafts_storage_and_a_killed_worker_change_no_answer_of_deepseek_v4() {
+    assert_no_answer_changes("deepseek_v4", "256").await;
+}
+
+#[tokio::test]
+async fn handoffs_drafts_storage_and_a_killed_worker_change_no_answer_of_qwen4_or_glm() {
+    assert_no_answer_changes("qwen4_exp", "2048").await;
+    assert_no_answer_changes("glm5_next", "2048").await;
+}
+
+async fn assert_no_answer_changes(fixture: &str, kv_tokens: &str) {
+    let (model, asks, folder) = (Model::at(&Fixture::named(fixture).folder), asks(), TempDir::new().unwrap());
     let expected = single_worker_answers(&model, &asks).await;
     let turn = Ask::new([&asks[0].0.token_ids[..], &expected[0].choices[0].ids, &tokens(9, 30)].concat());
     let next = single_worker_answers(&model, std::slice::from_ref(&turn)).await.remove(0);
 
     let cluster = Cluster::split(&model).await;
     let storage = ["--cache-dir", folder.path().to_str().unwrap(), "--cache-deadline-ms", "60000"];
-    let flags = [&storage[..], &["--speculate", "ngram", "--speculate-tokens", "4", "--kv-tokens", "256"]].concat();
+    let flags = [&storage[..], &["--speculate", "ngram", "--speculate-tokens", "4", "--kv-tokens", kv_tokens]].concat();
     let (router, (_prefill, doomed)) = (&cluster.router, cluster.pair(&flags).await);
     let drafted = router.generate_all(&asks).await;
     Answer::assert_all_same(&drafted, &expected);
