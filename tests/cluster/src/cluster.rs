@@ -179,6 +179,20 @@ impl Router {
         worker.until("to join", async || self.view(worker).await["state"] == "ready").await;
     }
 
+    /// Waits until that many ranks of `--dp-attention` on these hosts are ready, and gives their entries in order.
+    pub async fn sees_ranks(&self, hosts: &[&Process], count: usize) -> Vec<Value> {
+        let mut ranks = Vec::new();
+        let are_ready = async || {
+            let pids = Vec::from_iter(hosts.iter().flat_map(|host| host.children()));
+            ranks = self.workers().await;
+            ranks.retain(|rank| rank["state"] == "ready" && pids.iter().any(|&pid| rank["pid"] == pid));
+            ranks.len() == count
+        };
+        hosts[0].until("to join with all its ranks", are_ready).await;
+        ranks.sort_by_key(|rank| rank["group"]["rank"].as_u64());
+        ranks
+    }
+
     pub async fn holds_pages(&self, worker: &Worker) {
         worker.until("to take pages", async || self.view(worker).await["pages"]["in_use"].as_u64() > Some(0)).await;
     }
@@ -232,7 +246,9 @@ impl Worker {
     pub fn spawn(host: Host, etcd_url: &str, model: &Model, role: &str, flags: &[&str]) -> Self {
         let (port, probes) = (Port::reserve(), Port::reserve());
         let program = model.served_by("worker").flag("--role", role).flag("--etcd", etcd_url).args(flags);
-        let program = program.flag("--host", host.ip).flag("--port", &port).flag("--metrics-port", &probes);
+        // Such ranks would take the ports after the reserved one.
+        let grpc = if flags.contains(&"--dp-attention") { 0 } else { port.number };
+        let program = program.flag("--host", host.ip).flag("--port", grpc).flag("--metrics-port", &probes);
         Self {
             process: program.on(host).start(&format!("{role} worker")),
             address: host.address(&port),

@@ -30,7 +30,7 @@ pub use cluster::{Cluster, Router, Worker, single_worker, single_worker_answers}
 pub use exchange::{Exchange, Http2, Protocol, grpc_body};
 pub use model::Model;
 pub use port::Port;
-pub use process::{Host, Process, Program};
+pub use process::{Host, Process, Program, crawl};
 pub use servers::{Etcd, Redis};
 use tokio::time::{sleep, timeout};
 

@@ -138,6 +138,21 @@ impl Program {
     }
 }
 
+/// Lets a process run only in short slices until `future` is done, and leaves it frozen. A small model would otherwise
+/// finish a stream before the test could interrupt it.
+pub async fn crawl<T>(pid: Pid, future: impl Future<Output = T>) -> T {
+    let mut future = pin!(future);
+    loop {
+        kill_process(pid, Signal::STOP).unwrap();
+        if let Ok(value) = timeout(CRAWL_PAUSE, &mut future).await {
+            return value;
+        }
+        kill_process(pid, Signal::CONT).unwrap();
+        // Blocking, so that it is frozen whenever the test's own code runs.
+        thread::sleep(CRAWL_SLICE);
+    }
+}
+
 /// Dropping it kills the process, and fails the test if the process ever panicked.
 pub struct Process {
     name: String,
@@ -173,20 +188,10 @@ impl Process {
         self.signal(Signal::CONT);
     }
 
-    /// Lets it run only in short slices until `future` is done, and leaves it frozen. A small model would otherwise
-    /// finish a stream before the test could interrupt it.
+    /// See [`crawl`].
     pub async fn crawl<T>(&self, future: impl Future<Output = T>) -> T {
-        self.freeze();
-        let mut future = pin!(future);
-        loop {
-            if let Ok(value) = timeout(CRAWL_PAUSE, &mut future).await {
-                return value;
-            }
-            self.thaw();
-            // Blocking, so that it is frozen whenever the test's own code runs.
-            thread::sleep(CRAWL_SLICE);
-            self.freeze();
-        }
+        assert!(self.is_running(), "{} has ended", self.name);
+        crawl(Pid::from_raw(self.pid() as i32).unwrap(), future).await
     }
 
     pub fn kill(&self) {

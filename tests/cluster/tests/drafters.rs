@@ -26,7 +26,7 @@ impl Drafting {
 }
 
 /// The models know only lower-case letters.
-fn letters(seed: u64, length: usize) -> Ask {
+pub fn letters(seed: u64, length: usize) -> Ask {
     Ask::new(prompt(seed, length).into_iter().map(|id| u32::from(b'a') + id % 26).collect())
 }
 

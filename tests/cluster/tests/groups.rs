@@ -20,7 +20,7 @@ pub fn ranks_of(worker: &Worker) -> Vec<Pid> {
     worker.children().into_iter().map(|pid| Pid::from_raw(pid as i32).unwrap()).collect()
 }
 
-fn is_running(pid: &Pid) -> bool {
+pub fn is_running(pid: &Pid) -> bool {
     std::fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero())).is_ok_and(|stat| !stat.contains(") Z "))
 }
 

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod agents;
+mod attention_ranks;
 mod byte_fallback;
 mod cache_groups;
 mod calls;

@@ -71,11 +71,12 @@ pub struct GeneratedLlama {
     pub max_length: usize,
     /// Stores the layers' projections in 4 bits, as AWQ does. Their outputs must then be multiples of 8.
     pub awq: bool,
-    /// If set, the model has MLA, and is written as a DeepSeek with no experts. `kv_heads` must equal `heads`.
+    /// If set, the model has MLA, and is written as a DeepSeek. `kv_heads` must equal `heads`.
     pub latent: bool,
     /// A model with MLA must have `Full`.
     pub pattern: LayerPattern,
-    /// If set, the model is a Qwen3-MoE whose experts are `intermediate` wide. It must have `Full`, and no MLA.
+    /// If set, every layer has experts that are `intermediate` wide, and must have `Full`. With MLA it has a shared one
+    /// too, and otherwise the model is a Qwen3-MoE.
     pub experts: Option<GeneratedExperts>,
 }
 
@@ -114,6 +115,12 @@ impl GeneratedLlama {
         Self { layers: 5, pattern: LayerPattern::Convolutions("ccAcA"), ..Self::tiny(seed) }
     }
 
+    /// A DeepSeek with MLA and eight routed experts.
+    pub const fn deepseek(seed: u64) -> Self {
+        let experts = Some(GeneratedExperts { count: 8, top_k: 2 });
+        Self { latent: true, kv_heads: 4, intermediate: 32, experts, ..Self::tiny(seed) }
+    }
+
     /// Returns the layer's entry in `layer_types`.
     fn layer_type(&self, layer: usize) -> &'static str {
         match self.pattern {
@@ -132,8 +139,10 @@ impl GeneratedLlama {
             LayerPattern::Full if self.latent => json!({
                 "architectures": ["DeepseekV2ForCausalLM"], "model_type": "deepseek_v2", "q_lora_rank": null,
                 "kv_lora_rank": LATENT_DIMS.0, "qk_rope_head_dim": LATENT_DIMS.1, "qk_nope_head_dim": self.head_dim,
-                "v_head_dim": self.head_dim, "first_k_dense_replace": self.layers,
-                "n_routed_experts": 1, "num_experts_per_tok": 1, "moe_intermediate_size": 1,
+                "v_head_dim": self.head_dim, "first_k_dense_replace": self.experts.map_or(self.layers, |_| 0),
+                "n_routed_experts": self.experts.map_or(1, |experts| experts.count),
+                "num_experts_per_tok": self.experts.map_or(1, |experts| experts.top_k),
+                "moe_intermediate_size": self.intermediate, "n_shared_experts": 1,
             }),
             LayerPattern::Full => self.experts.map_or(json!({}), |experts| json!({
                 "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_experts": experts.count,
@@ -193,6 +202,7 @@ impl GeneratedLlama {
         if let Some(GeneratedExperts { count, .. }) = self.experts {
             shapes.push((format!("{block}.gate"), vec![count, hidden]));
             blocks = (0..count).map(|number| format!("{block}.experts.{number}")).collect();
+            blocks.extend(self.latent.then(|| format!("{block}.shared_experts")));
         }
         let sides = [[intermediate, hidden], [intermediate, hidden], [hidden, intermediate]];
         for block in blocks {
@@ -246,7 +256,7 @@ impl GeneratedLlama {
         if is_lfm2 && self.layer_type(layer) != "conv" {
             shapes.extend(["self_attn.q_layernorm", "self_attn.k_layernorm"].map(|name| (name, vec![head_dim])));
         }
-        if has_gate || self.experts.is_some() {
+        if has_gate || (self.experts.is_some() && !self.latent) {
             shapes.extend(["self_attn.q_norm", "self_attn.k_norm"].map(|name| (name, vec![head_dim])));
         }
         shapes

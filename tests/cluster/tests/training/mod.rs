@@ -1,5 +1,6 @@
 //! A trainer's calls: updates of the weights in place, pauses, and giving memory back.
 
+mod attention_ranks;
 mod faults;
 mod pauses;
 mod updates;
