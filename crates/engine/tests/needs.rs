@@ -28,9 +28,11 @@ fn the_configuration_gives_every_family_s_parameters_and_pages() {
         let sequence_bytes = info.groups.least_pages(info.max_length) * info.layout.page_bytes();
         assert_eq!((needs.max_length, needs.sequence_bytes), (info.max_length, sequence_bytes as u64));
 
+        assert_eq!(needs.inputs == "text and audio", fixture.name == "qwen3_asr");
+
         // Packed tensors have other shapes, and a tiny vision encoder is mostly the parts that are only estimated.
         let config = fs::read_to_string(fixture.folder.join("config.json")).unwrap();
-        let is_plain = !needs.takes_images && !config.contains("quant") && !fixture.name.contains("fp4");
+        let is_plain = needs.inputs == "text" && !config.contains("quant") && !fixture.name.contains("fp4");
         let Some(file) = fs::read(fixture.folder.join("model.safetensors")).ok().filter(|_| is_plain) else { continue };
         let tensors = SafeTensors::deserialize(&file).unwrap().tensors();
         let is_run = |name: &str| !["mtp.", "vis"].iter().any(|unused| name.contains(unused));

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use baton_kernels::tile::PAGE_TOKENS;
-use baton_kv::{CacheKind, KvType};
+use baton_kv::{CacheKind, KvType, MediaKind};
 
 use crate::config::{ConfigFields, ModelConfig, WeightCount};
 use crate::{Result, Shard, Slice, Spread};
@@ -26,7 +26,8 @@ pub struct ServingPlan {
 #[derive(Clone, Debug)]
 pub struct ModelNeeds {
     pub model_type: String,
-    pub takes_images: bool,
+    /// This is `text`, `text and images` or `text and audio`.
+    pub inputs: &'static str,
     pub max_length: usize,
     /// This leaves out norms and biases, and whatever is stored and not run.
     pub parameters: u64,
@@ -77,7 +78,11 @@ impl ModelNeeds {
         });
         let own_weights = (weight_bytes.saturating_sub(all_experts) / first.ranks as u64).saturating_add(own_experts);
         Ok(Self {
-            takes_images: config.vision.is_some(),
+            inputs: match &config.vision {
+                None => "text",
+                Some(vision) if vision.processor.takes(MediaKind::Audio) => "text and audio",
+                Some(_) => "text and images",
+            },
             model_type: config.model_type,
             max_length,
             parameters: count.total() as u64,

@@ -20,9 +20,8 @@ pub async fn examine(args: &ModelArgs, report: &mut DoctorReport) -> Result<()> 
             return report.add("model", CheckResult::new(Problem, format!("{error:#}"), advice));
         }
     };
-    let ModelNeeds { model_type, max_length, weight_bytes, token_bytes, sequence_bytes, .. } = &needs;
-    let (parameters, inputs) =
-        (HumanCount(needs.parameters), if needs.takes_images { "text and images" } else { "text" });
+    let ModelNeeds { model_type, inputs, max_length, weight_bytes, token_bytes, sequence_bytes, .. } = &needs;
+    let parameters = HumanCount(needs.parameters);
     let about = if needs.may_be_more { "at least" } else { "about" };
     let length = HumanCount(*max_length as u64);
     report.add("model", CheckResult::good(format!("{model_type} loads; it takes {inputs}, up to {length} tokens")))?;
