@@ -5,9 +5,9 @@ use std::fs;
 use baton_fixtures::{Case, Fixture, Outcome};
 use baton_tests::{Answer, Ask, Cluster, Model, Router};
 use baton_wire::v1::embed_request::Input;
-use baton_wire::v1::{EmbedRequest, Image};
+use baton_wire::v1::{Audio, EmbedRequest, Image};
 
-async fn serve(fixture: &Fixture, flags: &[&str]) -> Router {
+pub async fn serve(fixture: &Fixture, flags: &[&str]) -> Router {
     let model = Model::at(&fixture.folder);
     let model = if flags.contains(&"--device=cuda") { model.on_gpu() } else { model };
     let mut names: Vec<_> = fixture.cases.iter().filter_map(|case| case.adapter.as_ref()).collect();
@@ -22,14 +22,19 @@ fn model_name(case: &Case) -> String {
     case.adapter.as_deref().unwrap_or(Model::NAME).to_owned()
 }
 
-/// As a client sends it: an image is one placeholder.
+/// As a client sends it: an image or a clip is one placeholder.
 fn ask(fixture: &Fixture, case: &Case) -> Ask {
     const PLACEHOLDER: u32 = 256;
     let mut ask = Ask::new(case.tokens[..case.prompt_length].to_vec());
     ask.0.model = model_name(case);
     if let Some(image) = &case.image {
         ask.0.token_ids.splice(image.start..image.end, [PLACEHOLDER]);
-        ask.0.images.push(Image { data: fs::read(fixture.folder.join(&image.file)).unwrap() });
+        let data = fs::read(fixture.folder.join(&image.file)).unwrap();
+        if image.file.ends_with(".wav") {
+            ask.0.audio.push(Audio { data });
+        } else {
+            ask.0.images.push(Image { data });
+        }
         // The reference chose among the tokens below the placeholder.
         ask = ask.sampling(|sampling| sampling.logit_bias = (PLACEHOLDER..272).map(|id| (id, -100.0)).collect());
     }
@@ -55,12 +60,7 @@ async fn embedding(router: &Router, case: &Case, answer: &Answer) -> Vec<f32> {
 }
 
 pub async fn check(fixture: &Fixture, flags: &[&str]) {
-    let router = serve(fixture, flags).await;
-    if fixture.cases[0].image.as_ref().is_some_and(|media| media.file.ends_with(".wav")) {
-        crate::towers::check_transcriptions(&router, fixture).await;
-        return assert_was_split(&router, fixture).await;
-    }
-    check_on(&router, fixture).await;
+    check_on(&serve(fixture, flags).await, fixture).await;
 }
 
 /// Sends all of a fixture's cases at once, so that adapters mix in a batch, and then again, to be served from cache.
@@ -86,7 +86,7 @@ async fn check_on(router: &Router, fixture: &Fixture) {
     assert_was_split(router, fixture).await;
 }
 
-async fn assert_was_split(router: &Router, fixture: &Fixture) {
+pub async fn assert_was_split(router: &Router, fixture: &Fixture) {
     let received =
         router.workers().await.into_iter().filter_map(|worker| worker["transfer"]["bytes_received"].as_u64());
     assert!(received.sum::<u64>() > 0, "{}", fixture.name);

@@ -1,4 +1,4 @@
-//! Chats with Qwen3-ASR, LLaVA-NeXT and Yi-VL. `families.rs` compares the two that see with their references.
+//! Chats with Qwen3-ASR, LLaVA-NeXT and Yi-VL. `families.rs` also runs their fixtures, as token ids.
 
 use std::fs;
 
@@ -7,6 +7,7 @@ use baton_fixtures::{Case, Fixture};
 use baton_tests::{Answer, Cluster, Model, Router, single_worker_answers};
 use serde_json::{Value, json};
 
+use crate::families::{assert_was_split, serve};
 use crate::images::{about, png};
 
 const CHAT: &str = "/v1/chat/completions";
@@ -23,8 +24,10 @@ fn transcription(fixture: &Fixture, case: &Case) -> Value {
     })
 }
 
-/// Sends each of a fixture's clips as an audio part, and then again, to be served from cache.
-pub async fn check_transcriptions(router: &Router, fixture: &Fixture) {
+#[tokio::test]
+async fn an_audio_part_is_answered_as_in_transformers_through_the_split_path_and_then_from_cache() {
+    let fixture = &Fixture::named("qwen3_asr");
+    let router = serve(fixture, &["--max-prefill-tokens=9"]).await;
     let (mut errors, mut decoded) = (Vec::new(), 0);
     for case in &fixture.cases {
         let (plain, (prompt, answer)) = (transcription(fixture, case), case.tokens.split_at(case.prompt_length));
@@ -49,6 +52,7 @@ pub async fn check_transcriptions(router: &Router, fixture: &Fixture) {
     let (mean, max) = (errors.iter().sum::<f32>() / errors.len() as f32, errors.iter().copied().fold(0.0, f32::max));
     println!("{}: mean {mean:.4}, max {max:.4}, and {decoded} greedy tokens agree", fixture.name);
     assert!(mean <= 2.0 * fixture.bfloat16.mean && max <= 2.0 * fixture.bfloat16.max && decoded > fixture.cases.len());
+    assert_was_split(&router, fixture).await;
 }
 
 #[tokio::test]
