@@ -88,9 +88,9 @@ class Server:
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
-    def open(self, path: str, body: Json | None = None) -> Any:
+    def open(self, path: str, body: Json | None = None, headers: Mapping[str, str] | None = None) -> Any:
         data = None if body is None else json.dumps({"model": MODEL_NAME} | body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json", **(headers or {})})
         try:
             return OPENER.open(request, timeout=START_SECONDS)
         except urllib.error.HTTPError as error:
