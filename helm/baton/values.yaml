@@ -141,6 +141,11 @@ workers:
   tp: 1
   pp: 1
   hosts: 1
+  # For MoE models, as in docs/operate/parallelism.md. With dpAttention, a pod's ranks take the gRPC ports from 20200
+  # on, and on the node's network those of decode from 21200 on.
+  expertParallel: false
+  dpAttention: false
+  spareExperts: 0
   # With no GPU to spare for a new pod, use maxSurge 0 and maxUnavailable 1.
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   # How long a pod may take to download and load its model.

@@ -9,6 +9,11 @@
   "revision" ($model.revision | default "") "role" $role "port" $port "metrics-port" (add $port 1)
   "tp" $values.tp "pp" $values.pp "transport" $.Values.transport "rdma-devices" (join "," $rdma.devices)
   "worker-drain-seconds" $.Values.drainSeconds "cache-host-memory" $cache.hostMemory "cache-write" $cache.write }}
+{{- range $flag, $key := dict "expert-parallel" "expertParallel" "dp-attention" "dpAttention" "spare-experts" "spareExperts" }}
+  {{- with get $values $key }}{{ $_ := set $flags $flag . }}{{ end }}
+{{- end }}
+{{- /* Each rank takes the next port, and those after the usual one are in use. */}}
+{{- if $values.dpAttention }}{{ $_ := set $flags "port" (sub $port 8000 | mul 100 | add 20000) }}{{ end }}
 {{- if hasKey $model "weightVersion" }}{{ $_ := set $flags "weight-version" $model.weightVersion }}{{ end }}
 {{- if include "baton.requestsGpus" $values }}{{ $_ := set $flags "device" "cuda" }}{{ end }}
 {{- if $cache.folder.enabled }}{{ $_ := merge $flags (dict "cache-dir" "/pages" "cache-dir-size" $cache.folder.size) }}{{ end }}
@@ -45,7 +50,7 @@ spec:
       args: [worker]
       {{- include "baton.containerSecurity" ($rdma.enabled | ternary (list "IPC_LOCK") list) | nindent 6 }}
       ports:
-        - {name: grpc, containerPort: {{ $port }}}
+        - {name: grpc, containerPort: {{ int $flags.port }}}
         - {name: metrics, containerPort: {{ add $port 1 }}}
       env:
         - name: BATON_HOST

@@ -15,7 +15,8 @@
 {{- $isSplit := gt (int $model.roles.prefill.replicas) 0 }}
 {{- range $role := $isSplit | ternary (list "prefill" "decode") (list "decode") }}
 {{- $values := get $model.roles $role }}
-{{- range $key, $value := dict "hosts" (gt (int $values.hosts) 1) "autoscaling" $values.autoscaling.enabled "hostNetwork" $values.hostNetwork }}
+{{- range $key, $value := dict "hosts" (gt (int $values.hosts) 1) "autoscaling" $values.autoscaling.enabled "hostNetwork" $values.hostNetwork
+  "expertParallel" $values.expertParallel "dpAttention" $values.dpAttention "spareExperts" $values.spareExperts }}
   {{- if $value }}{{ fail (printf "%s: %s needs Baton's own workers, and engine.kind is %s" $role $key $kind) }}{{ end }}
 {{- end }}
 {{- if and $values.gpus (ne (int $values.gpus) (int (mul $values.tp $values.pp))) }}{{ fail (printf "%s: gpus must equal tp times pp" $role) }}{{ end }}

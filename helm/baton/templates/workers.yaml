@@ -15,6 +15,15 @@
     {{- $_ := set $values $key $count }}
   {{- end }}
 {{- end }}
+{{- range $flag, $key := dict "expert-parallel" "expertParallel" "dp-attention" "dpAttention" }}
+  {{- if hasKey $settings $flag }}{{ $_ := set $values $key (regexMatch "^(?i:y|yes|t|true|on|1)$" (toString (get $settings $flag))) }}{{ end }}
+{{- end }}
+{{- $hasWholeExperts := or $values.expertParallel $values.dpAttention }}
+{{- if and $hasWholeExperts (lt (int $values.tp) 2) }}{{ fail (printf "%s: expertParallel and dpAttention need a tp of 2 or more" $component) }}{{ end }}
+{{- if and $values.dpAttention (gt (int $values.pp) 1) }}{{ fail (printf "%s: dpAttention cannot be used with pp" $component) }}{{ end }}
+{{- if and (int (dig "spare-experts" $values.spareExperts $settings)) (not $hasWholeExperts) }}
+  {{- fail (printf "%s: spareExperts needs expertParallel or dpAttention" $component) }}
+{{- end }}
 {{- if and (eq ($settings.transport | default $.Values.transport) "rdma") (not $.Values.rdma.enabled) (not (include "baton.requestsOtherDevices" $values)) }}
   {{- fail (printf "%s: transport=rdma needs rdma.enabled, and the device plugin's rdma.resource" $component) }}
 {{- end }}
