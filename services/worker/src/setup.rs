@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use baton_engine::{
-    Checkpoint, Device, DrafterSource, Engine, EngineInfo, EngineOptions, Generation, KvCapacity, Lockstep,
+    Checkpoint, Device, DrafterSource, Engine, EngineInfo, EngineOptions, Generation, GroupShape, KvCapacity, Lockstep,
     LockstepMember, SelfTest, Shard,
 };
 use baton_kv::{BlockTable, PageId, PagePool, PageSlice, WholePages};
@@ -109,7 +109,7 @@ pub fn start(context: WorkerContext) -> Result<(EngineLoop, WorkerService)> {
     let transport = open_transport(args.transport_config(address.ip()), engine.as_ref(), inbox.clone())?;
     let spool = WeightsSpool::start(&args, address.ip(), &weights_folder, &folders, &security, &status)?;
     let worker = describe(&args, address, &info, transport.slices(), &generation, &files);
-    let worker = Arc::new(with_place(worker, lockstep.as_ref()));
+    let worker = Arc::new(with_place(worker, lockstep.as_ref(), flags.shape()?));
     let transfers = Transfers::new(
         transport,
         open_store(flags, host.as_ref().map_or_else(|| engine.whole_pages(), HostTier::pages), layers, inbox.clone())?,
@@ -376,10 +376,10 @@ fn open_store(
     Ok(Some(Store::open(config, pages, layers, move |event| inbox.send_input(storage_input(event)))?))
 }
 
-fn with_place(worker: WorkerInfo, lockstep: Option<&Lockstep>) -> WorkerInfo {
+fn with_place(worker: WorkerInfo, lockstep: Option<&Lockstep>, shape: GroupShape) -> WorkerInfo {
     let Some(place) = lockstep.map(Lockstep::place) else { return worker };
     let group = GroupRank { id: place.id.clone(), rank: place.rank, ranks: place.ranks };
-    WorkerInfo { device: format!("{}/dp{}", worker.device, place.ranks), group: Some(group), ..worker }
+    WorkerInfo { device: worker.device.clone() + &shape.suffix(), group: Some(group), ..worker }
 }
 
 fn describe(

@@ -93,6 +93,8 @@ async fn each_rank_has_its_own_sequences_and_cache_and_an_idle_group_sleeps() {
         assert_eq!((&rank["group"]["id"], &rank["group"]["rank"]), (&ranks[0]["group"]["id"], &number.into()));
     }
 
+    assert!(ranks[0]["device"].as_str().unwrap().ends_with("/dp4/spare1"), "{}", ranks[0]);
+
     // One rank works while the others idle, and then all work at once.
     router.generate(&asks[0].clone().salted("alone").pinned(id(&ranks[2]))).await.assert_same(&expected[0]);
     let holders =

@@ -217,8 +217,7 @@ pub fn combine(infos: &[EngineInfo], shape: GroupShape, kv_type: KvType) -> std:
         }
         all.pages = all.pages.min(info.pages);
     }
-    let degrees = [("tp", shape.ranks), ("pp", shape.stages)].into_iter().filter(|&(_, count)| count > 1);
-    all.device.extend(degrees.map(|(name, count)| format!("/{name}{count}")));
+    all.device += &shape.suffix();
     // With one step more than there are stages, the first stage never waits for the leader. A drafter's next step
     // depends on the drafts of the last.
     let depth = shape.stages + usize::from(all.drafter.is_none());

@@ -42,6 +42,19 @@ impl GroupShape {
         self.ranks * self.stages
     }
 
+    /// Returns what a device's name gains in such a group, such as `/tp4/ep/pp2`.
+    pub fn suffix(self) -> String {
+        let (ranks, spares) = match self.spread {
+            Spread::Slices if self.ranks == 1 => (String::new(), 0),
+            Spread::Slices => (format!("/tp{}", self.ranks), 0),
+            Spread::Experts { spares } => (format!("/tp{}/ep", self.ranks), spares),
+            Spread::Sequences { spares } => (format!("/dp{}", self.ranks), spares),
+        };
+        let spares = if spares > 0 { format!("/spare{spares}") } else { String::new() };
+        let stages = if self.stages > 1 { format!("/pp{}", self.stages) } else { String::new() };
+        ranks + &spares + &stages
+    }
+
     pub fn shard(self, member: usize) -> Shard {
         Shard::member(member, self.ranks, self.stages, self.spread)
     }
