@@ -52,6 +52,7 @@ impl SimCluster {
                 hosts: Vec::new(),
                 storage: BTreeMap::new(),
                 trainer: SimTrainer::new(),
+                locksteps: BTreeMap::new(),
             },
             nodes: Vec::new(),
             current: vec![0; config.workers.len()],

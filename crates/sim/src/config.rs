@@ -42,6 +42,8 @@ pub struct SimWorkerSpec {
     pub adapters: Vec<u8>,
     /// The number of the weights that it starts with, if it is not of the release that the trainer updates.
     pub release: Option<u8>,
+    /// Workers with the same number step together. That changes only their times, and a fault still meets one alone.
+    pub lockstep: Option<usize>,
 }
 
 impl SimWorkerSpec {
@@ -58,6 +60,7 @@ impl SimWorkerSpec {
             arithmetic: 0,
             adapters: Vec::new(),
             release: None,
+            lockstep: None,
         }
     }
 

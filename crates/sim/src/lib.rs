@@ -10,6 +10,7 @@ mod config;
 mod engine;
 mod host;
 mod links;
+mod lockstep;
 pub mod model;
 mod network;
 mod page_users;

@@ -18,6 +18,7 @@ use crate::config::SimWorkerSpec;
 use crate::engine::{ChunkOwner, ToyEngine, ToyMatcher};
 use crate::host::{SimHost, ToyKv};
 use crate::links::SimLinks;
+use crate::lockstep::SimLockstep;
 use crate::model::{self, BROKEN_GRAMMAR, VOCABULARY};
 use crate::network::{NodeMessage, SimEvent, SimNetwork};
 use crate::page_users::PageUsers;
@@ -33,6 +34,7 @@ pub struct Surroundings {
     pub hosts: Vec<SimHost>,
     pub storage: BTreeMap<PageName, Vec<ToyKv>>,
     pub trainer: SimTrainer,
+    pub locksteps: BTreeMap<usize, SimLockstep>,
 }
 
 /// How often things happened that the core does not count.
@@ -211,7 +213,8 @@ impl SimWorker {
         let now = world.network.now();
         self.next_turn.take_if(|time| *time <= now);
         let step_end = self.steps.front().map_or(Duration::ZERO, |step| step.done_at);
-        let blocked_until = step_end.max(world.hosts[self.node].frozen_until);
+        let group_end = self.lockstep(world).map_or(now, |group| group.busy_until(now));
+        let blocked_until = step_end.max(group_end).max(world.hosts[self.node].frozen_until);
         if blocked_until > now {
             return self.wake_at(blocked_until, &mut world.network);
         }
@@ -222,6 +225,9 @@ impl SimWorker {
         }
         self.core.expire(now);
         self.obey(world);
+        if let Some(group) = self.lockstep(world) {
+            self.core.set_delays_other_streams(group.trade_streams(self.node, self.core.has_streams()));
+        }
         while self.start_step(world) {}
         self.act(world);
         let load = Load { transfer_byte: Some(SECONDS_PER_BYTE), ..self.core.load() };
@@ -235,6 +241,10 @@ impl SimWorker {
         if let Some(time) = self.steps.front().map(|step| step.done_at).or_else(deadline) {
             self.wake_at(time, &mut world.network);
         }
+    }
+
+    fn lockstep<'w>(&self, world: &'w mut Surroundings) -> Option<&'w mut SimLockstep> {
+        Some(world.locksteps.entry(self.spec.lockstep?).or_default())
     }
 
     fn wake_at(&mut self, time: Duration, network: &mut SimNetwork) {
@@ -280,6 +290,9 @@ impl SimWorker {
         };
         let time = Duration::from_secs_f64(self.spec.cost.step + step.chunks.iter().map(seconds).sum::<f64>());
         let done_at = self.steps.back().map_or(now, |last| last.done_at.max(now)) + time;
+        if let Some(group) = self.lockstep(world) {
+            group.join_step(now, done_at);
+        }
         self.steps.push_back(RunningStep { step, submitted: now, done_at });
         true
     }

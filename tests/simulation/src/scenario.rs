@@ -142,6 +142,7 @@ fn random_config(rng: &mut SmallRng, count: usize, longest: usize) -> SimConfig 
             arithmetic: rng.random_range(0..arithmetics),
             adapters: ADAPTERS.into_iter().filter(|_| index == 0 || rng.random_bool(0.7)).collect(),
             release: None,
+            lockstep: None,
         }
     };
     SimConfig {

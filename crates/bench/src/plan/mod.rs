@@ -14,6 +14,7 @@ use clap::{ArgGroup, Args, value_parser};
 pub use profile::CostProfile;
 pub use simulate::{Simulated, Split, simulate};
 
+use self::profile::MeasuredGroups;
 use self::search::{ClusterPlan, MAX_WORKERS, Planner, Prediction};
 
 use crate::table::figure;
@@ -22,7 +23,7 @@ use crate::{LatencyTargets, LoadArgs};
 #[derive(Args, Debug, Clone)]
 #[command(group(ArgGroup::new("costs").required(true)))]
 pub struct PlanArgs {
-    /// An idle cluster with one worker that decodes, whose costs are measured first
+    /// An idle cluster with one worker or group that decodes, whose costs are measured first
     #[arg(group = "costs")]
     pub url: Option<String>,
     /// Costs that --save-profile wrote earlier
@@ -85,7 +86,11 @@ pub async fn plan(args: PlanArgs) -> Result<()> {
 }
 
 fn describe(plan: &ClusterPlan, attainment: u8) -> String {
-    let mut text = format!("Load: {}\n\n", plan.load);
+    let mut text = format!("Load: {}\n", plan.load);
+    if let Some(MeasuredGroups { prefill, decode }) = &plan.groups {
+        text += &format!("A prefill worker is a whole {}, and any other a whole {}\n", prefill.device, decode.device);
+    }
+    text += "\n";
     text += "prefill  decode  both  goodput/s  on target  tokens/s  first token p99  token gap p99\n";
     for Prediction { split: Split { prefill, decode, both }, attainment, report, .. } in &plan.predictions {
         let p99 = |latency: Option<crate::Latency>| latency.map_or("-".into(), |it| figure(it.p99) + " ms");

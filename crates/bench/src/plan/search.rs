@@ -4,6 +4,7 @@ use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
+use super::profile::MeasuredGroups;
 use super::{CostProfile, Simulated, Split, simulate};
 use crate::{BenchReport, Latency, LatencyTargets, LoadArgs, LoadKind, RequestTiming, Trace, Workload};
 
@@ -37,6 +38,9 @@ pub struct Prediction {
 pub(super) struct ClusterPlan {
     pub load: String,
     pub best: Split,
+    /// What one worker of each role is, if its ranks hold whole experts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub groups: Option<MeasuredGroups>,
     /// Whether it reaches the attainment that was asked for.
     pub sufficient: bool,
     /// The targets that some of its requests miss, in words.
@@ -112,7 +116,14 @@ impl Planner {
             format!("{:.0}% of requests miss --{target}-target-ms {ms}", (100.0 * share).ceil())
         });
         let (load, sufficient) = (self.load.description.clone(), attainment >= self.needed);
-        ClusterPlan { load, best: split, sufficient, misses: misses.collect(), predictions }
+        ClusterPlan {
+            load,
+            best: split,
+            groups: self.profile.groups.clone(),
+            sufficient,
+            misses: misses.collect(),
+            predictions,
+        }
     }
 
     fn predict(&self, split: Split) -> Prediction {
@@ -195,6 +206,7 @@ mod tests {
     use clap::Parser;
 
     use super::super::plot;
+    use super::super::profile::MeasuredGroup;
     use super::*;
 
     #[derive(Parser)]
@@ -219,6 +231,19 @@ mod tests {
         assert_eq!((report.completed, report.output_tokens), (3, 60));
         assert!((report.first_token_ms.unwrap().p50 - (10.0 + 499.0 + 14.0)).abs() < 2.0, "{report:?}");
         assert!((report.token_gap_ms.unwrap().p50 - 14.0).abs() < 0.1, "{report:?}");
+    }
+
+    #[test]
+    fn the_ranks_of_a_group_share_the_load_and_wait_for_each_other() {
+        let mut planner = planner("--load poisson --rate 2 --requests 60 --prompt-tokens 400 --output-tokens 40");
+        let gap = |planner: &Planner, both| {
+            planner.predict(Split { prefill: 0, decode: 0, both }).report.token_gap_ms.unwrap().mean
+        };
+        let (one, four) = (gap(&planner, 1), gap(&planner, 4));
+        let group = MeasuredGroup { device: "cpu/dp4".into(), ranks: 4 };
+        planner.profile.groups = Some(MeasuredGroups { prefill: group.clone(), decode: group });
+        let together = gap(&planner, 1);
+        assert!(1.2 * four < together && together < one, "{four} ms apart, {together} together, {one} on one");
     }
 
     fn workers(split: Split) -> u32 {
@@ -278,7 +303,7 @@ mod tests {
     #[test]
     fn a_profile_of_a_later_format_or_with_no_speed_is_refused() {
         let good = serde_json::to_string(&planner("--requests 1").profile).unwrap();
-        assert!(CostProfile::parse(&good.replace(r#""format":1"#, r#""format":2"#)).is_err());
+        assert!(CostProfile::parse(&good.replace(r#""format":1"#, r#""format":3"#)).is_err());
         assert!(CostProfile::parse(&good.replace(r#""step":0.01"#, r#""step":-1"#)).is_err());
     }
 }

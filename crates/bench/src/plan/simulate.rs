@@ -12,6 +12,7 @@ use serde::Serialize;
 use super::profile::{CostProfile, PAGE_TOKENS};
 use crate::{BenchReport, LatencyTargets, LoadRequest, ReportedUsage, RequestTiming, Workload};
 
+/// A group counts as one worker, whatever its ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Split {
     pub prefill: u32,
@@ -102,10 +103,20 @@ fn config(profile: &CostProfile, split: Split, targets: LatencyTargets, balance:
     };
     let cost = StepCost { step, token: prefill.token, attention: prefill.attention };
     let decode_cost = StepCost { token: decode.token, attention: decode.attention, ..cost };
-    let worker = |role| SimWorkerSpec { decode_cost, ..SimWorkerSpec::new(role, pages, limits, cost) };
+    let [prefill_ranks, decode_ranks] = profile.ranks();
+    let ranks_of = |(number, role)| {
+        let ranks = if role == Role::Prefill { prefill_ranks } else { decode_ranks };
+        let lockstep = (ranks > 1).then_some(number);
+        vec![SimWorkerSpec { decode_cost, lockstep, ..SimWorkerSpec::new(role, pages, limits, cost) }; ranks as usize]
+    };
     let roles = [(Role::Prefill, split.prefill), (Role::Decode, split.decode), (Role::Both, split.both)];
     SimConfig {
-        workers: roles.into_iter().flat_map(|(role, count)| vec![worker(role); count as usize]).collect(),
+        workers: roles
+            .into_iter()
+            .flat_map(|(role, count)| vec![role; count as usize])
+            .enumerate()
+            .flat_map(ranks_of)
+            .collect(),
         routers: 1,
         routing: RoutingSettings {
             policy: Policy::PredictedTime,

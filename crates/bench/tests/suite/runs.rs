@@ -90,7 +90,7 @@ async fn a_profile_reads_the_cluster_view_under_the_urls_path() {
     let view = async || Json(json!({"workers": [{"role": "decode"}, {"role": "both"}]}));
     let app = Router::new().route("/llm/v1/models", get(models)).route("/llm/v1/cluster", get(view));
     let error = CostProfile::measure(&format!("{}/llm", listen(app).await), None, None).await.unwrap_err();
-    assert!(error.to_string().ends_with("one worker that decodes, not 2"), "{error:#}");
+    assert!(error.to_string().ends_with("one worker or group that decodes, not 2"), "{error:#}");
 }
 
 #[tokio::test]

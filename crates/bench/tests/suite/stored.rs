@@ -1,4 +1,4 @@
-//! Files that the first release wrote.
+//! Files as each format's first release wrote them.
 
 use std::path::{Path, PathBuf};
 
@@ -13,9 +13,10 @@ fn stored(name: &str) -> (PathBuf, Value) {
 }
 
 #[test]
-fn a_report_and_a_profile_of_format_1_open_whole() {
+fn a_report_and_a_profile_of_each_format_open_whole() {
     let (path, whole) = stored("report-v1.json");
     assert_eq!(serde_json::to_value(BenchReport::read(&path).unwrap()).unwrap(), whole);
-    let (path, whole) = stored("profile-v1.json");
-    assert_eq!(serde_json::to_value(CostProfile::read(&path).unwrap()).unwrap(), whole);
+    for (path, whole) in ["profile-v1.json", "profile-v2.json"].map(stored) {
+        assert_eq!(serde_json::to_value(CostProfile::read(&path).unwrap()).unwrap(), whole);
+    }
 }
