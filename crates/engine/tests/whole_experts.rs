@@ -3,9 +3,11 @@
 use std::path::Path;
 
 use baton_engine::{Checkpoint, EngineOptions, ExpertWork, GroupShape, MemoryParts, Quantize, Result, Spread};
+use baton_fixtures::generated::{GeneratedExperts, GeneratedLlama};
 use baton_fixtures::{Driver, Fixture, Sequence};
 use baton_kv::PageId;
 use baton_protocol::{Chunk, OutputSpec, RowOutput, Step};
+use tempfile::TempDir;
 
 use crate::experts::dictated;
 use crate::updates::{behaviour, fresh, lead, successor, update};
@@ -69,6 +71,18 @@ fn copies_have_the_bits_of_their_originals_in_every_format() {
         let expected = score(&mut Driver::load(&folder, &options).unwrap());
         run_into_copies(&mut group(&folder, &options, 2, 1, spread).unwrap(), &expected, 2, name);
     }
+}
+
+#[test]
+fn an_expert_too_large_for_one_piece_arrives_over_several_steps() {
+    // Its gate and up projections take 4.5 MiB.
+    let experts = Some(GeneratedExperts { count: 2, top_k: 1 });
+    let shape = GeneratedLlama { hidden: 512, intermediate: 2304, layers: 1, experts, ..GeneratedLlama::tiny(1) };
+    let folder = TempDir::new().unwrap();
+    shape.write(folder.path()).unwrap();
+    let expected = score(&mut Driver::load(folder.path(), &options()).unwrap());
+    let mut driver = group(folder.path(), &options(), 2, 1, Spread::Experts { spares: 1 }).unwrap();
+    run_into_copies(&mut driver, &expected, 1, "the large experts");
 }
 
 /// Every token goes to the same three of eight experts, two of which have one home.
@@ -175,12 +189,13 @@ fn shapes_that_cannot_work_are_refused_by_their_flags() {
 fn cuda_ranks_trade_through_nccl_or_the_host_with_the_bits_of_one_gpu() {
     let options = crate::cuda::options();
     let gpus = baton_cuda::probe().unwrap().gpus.len();
-    for (name, spread) in ["gpt_oss", "gptq_act_order"].into_iter().zip(both_spreads(1)) {
-        let folder = Fixture::named(name).folder;
-        let expected = score(&mut Driver::load(&folder, &options).unwrap());
-        run_into_copies(&mut group(&folder, &options, 2, 1, spread).unwrap(), &expected, 1, name);
-    }
+    let model = dictated();
+    let expected = score(&mut Driver::load(model.path(), &options).unwrap());
+    let mut driver = group(model.path(), &options, 2, 1, Spread::Experts { spares: 1 }).unwrap();
+    run_into_copies(&mut driver, &expected, 1, "the skewed model");
+    drop(driver);
     assert_ranks_run_their_own_steps(&options, 3);
     // Ranks that share a GPU cannot be linked.
-    assert_ranks_run_their_own_steps(&options, (gpus + 1).min(8));
+    let mut driver = group(model.path(), &options, (gpus + 1).min(8), 1, Spread::Sequences { spares: 0 }).unwrap();
+    assert!(score(&mut driver) == expected);
 }

@@ -94,3 +94,8 @@ fn gated_experts_have_the_bits_of_their_two_steps() {
         }
     }
 }
+
+#[test]
+fn a_copy_made_in_pieces_multiplies_like_its_original() {
+    crate::copy_cases::assert_a_copy_made_in_pieces_multiplies_alike(&mut Rig::new(Isa::best(), 1));
+}

@@ -10,6 +10,7 @@ mod compression;
 mod compression_cases;
 mod convolution;
 mod convolution_cases;
+mod copy_cases;
 mod experts;
 mod matmul;
 mod operands;

@@ -12,6 +12,8 @@ mod checkpoint;
 mod compression_cases;
 #[path = "../../cpu/tests/convolution_cases.rs"]
 mod convolution_cases;
+#[path = "../../cpu/tests/copy_cases.rs"]
+mod copy_cases;
 #[path = "../../cpu/tests/recurrence_cases.rs"]
 mod recurrence_cases;
 #[allow(dead_code)] // Likewise.

@@ -163,3 +163,8 @@ pub fn experts_match_the_cpu() {
         assert!(found == scene(cramped_gpu()), "{case:?} depends on the workspace");
     }
 }
+
+#[test]
+fn a_copy_made_in_pieces_multiplies_like_its_original() {
+    crate::copy_cases::assert_a_copy_made_in_pieces_multiplies_alike(&mut gpu());
+}
