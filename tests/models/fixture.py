@@ -29,6 +29,7 @@ SHAPE: Json = {
 
 @dataclass
 class Fixture:
+    # This is empty for a family that transformers lacks, whose `auto_class` gets `config` as it is.
     model_type: str
     config: Json = field(default_factory=dict)
     dtype: torch.dtype = torch.bfloat16

@@ -3,7 +3,7 @@
 
     python make.py [NAME ...]      # needs torch, torchvision, transformers, peft, pillow and compressed-tensors
 
-Each folder's expected.json holds:
+Where transformers lacks a family, independent.py takes its place. Each folder's expected.json holds:
   cases[].tokens         a random prompt, then the greedy continuation in float32; no expert or key wins by a near tie
   cases[].prompt_length
   cases[].logprobs       of tokens[1:], each given those before it
@@ -76,7 +76,9 @@ def randomize(model: torch.nn.Module) -> None:
 
 def write_checkpoint(fixture: Fixture, folder: Path) -> None:
     settings = fixture.config if fixture.config.keys() & {"vision_config", "audio_config"} else SHAPE | fixture.config
-    config = transformers.AutoConfig.for_model(fixture.model_type, **json.loads(json.dumps(settings)))
+    config: Any = fixture.config
+    if fixture.model_type:
+        config = transformers.AutoConfig.for_model(fixture.model_type, **json.loads(json.dumps(settings)))
     model = auto_class(fixture).from_config(config)
     randomize(model)
     if fixture.prepare:
@@ -298,7 +300,7 @@ def make(name: str) -> None:
     if packing:
         save_file(stored, folder / "model.safetensors")
         edit_json(folder / "config.json", quantization_config=packing[0])
-    (folder / "generation_config.json").unlink()
+    (folder / "generation_config.json").unlink(missing_ok=True)
     if fixture.publish:
         fixture.publish(folder)
 

@@ -1,4 +1,4 @@
-"""Stores matrices as AWQ, GPTQ and block-FP8 checkpoints do.
+"""Stores matrices as AWQ, GPTQ, Marlin and block-FP8 checkpoints do.
 
 Each function returns the stored tensors by suffix, and the weights that they stand for.
 """
@@ -39,6 +39,26 @@ def gptq(weight: Tensor, act_order: bool) -> Stored:
     codes, zeros, scales, rounded = _round_to_nibbles(weight, groups)
     stored = {"qweight": _pack_rows(codes.T).T, "qzeros": _pack_rows(zeros - 1), "scales": scales}
     return stored | {"g_idx": groups.int()}, rounded
+
+
+def symmetric_gptq(weight: Tensor, group: int) -> Stored:
+    groups = weight.T.float().unflatten(0, (-1, group))
+    scales = (groups.abs().amax(1) / 7.5).half()
+    levels = (groups / scales[:, None]).round().clamp(-8, 7)
+    codes, zeros = levels.flatten(0, 1).long() + 8, torch.full(scales.shape, 8)
+    stored = {"qweight": _pack_rows(codes.T).T, "qzeros": _pack_rows(zeros - 1), "scales": scales}
+    return stored, (levels * scales[:, None]).flatten(0, 1).T
+
+
+def marlin(qweight: Tensor, scales: Tensor) -> dict[str, Tensor]:
+    """Rearranges the tensors of symmetric GPTQ, and so returns no weights."""
+    groups, outputs = scales.shape
+    codes = (qweight[:, None].long() >> torch.arange(0, 32, 4)[:, None] & 15).flatten(0, 1)
+    # An input is 16 band + 8 high + 2 pair + odd, and an output is 64 tile + 16 quarter + 8 side + column.
+    digits = codes.reshape(-1, 2, 4, 2, outputs // 64, 4, 2, 8)
+    nibbles = torch.einsum("bhpotqsc->btcpqosh", digits).reshape(len(digits), -1)
+    scales = scales.reshape(-1, 8, 8) if groups > 1 else scales.reshape(-1, 4, 4, 2)
+    return {"B": _pack_rows(nibbles), "s": scales.transpose(1, 2).reshape(groups, outputs)}
 
 
 def fp8(weight: Tensor, block: int) -> Stored:

@@ -23,6 +23,7 @@ mod identity;
 mod images;
 mod media_only;
 mod needs;
+mod own_layouts;
 mod quantized;
 mod qwen_vision;
 mod reference;

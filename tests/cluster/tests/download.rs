@@ -57,11 +57,15 @@ type Shared = State<Arc<Hub>>;
 impl Hub {
     async fn start() -> Arc<Self> {
         let main = Model::tiny().sharded(3);
-        for unneeded in ["README.md", "pytorch_model.bin", "consolidated.safetensors"] {
+        for unneeded in ["README.md", "pytorch_model.bin", "consolidated.safetensors", "tokenizer.model"] {
             fs::write(main.folder.join(unneeded), unneeded).unwrap();
         }
         fs::create_dir(main.folder.join("additional_chat_templates")).unwrap();
         fs::write(main.folder.join(TOOL_TEMPLATE), "{{ tools }}").unwrap();
+        Self::with(main).await
+    }
+
+    async fn with(main: Model) -> Arc<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let hub = Arc::new(Self {
             revisions: [("main", "a".repeat(40), main), ("old", "b".repeat(40), Model::tiny_sibling())],
@@ -204,6 +208,22 @@ async fn a_sharded_model_is_fetched_once_and_then_served_with_no_network() {
     serve.generate(&ask[0]).await.assert_same(&single_worker_answers(&Model::tiny(), &ask).await[0]);
     assert_eq!(hub.take_requests(), []);
     serve.settle().await;
+}
+
+#[tokio::test]
+async fn a_sliced_model_needs_no_index_and_a_tokenizer_comes_in_the_form_that_it_has() {
+    let folder = TempDir::new().unwrap();
+    baton_fixtures::retrained(&baton_fixtures::Fixture::named("grok2").folder, folder.path(), 1).unwrap();
+    for tokenizer in ["tokenizer.tok.json", "tokenizer.model"] {
+        fs::write(folder.path().join(tokenizer), tokenizer).unwrap();
+    }
+    fs::remove_file(folder.path().join("expected.json")).unwrap();
+    let hub = Hub::with(Model::at(folder.path())).await;
+    for files in [fs::read_dir(folder.path()).unwrap().count(), 0] {
+        let (status, output) = hub.baton("download").arg(NAME).output().await;
+        assert!(status.success(), "{output}");
+        assert_eq!(hub.take_fetched().len(), files);
+    }
 }
 
 #[tokio::test]
