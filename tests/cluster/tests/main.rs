@@ -39,6 +39,7 @@ mod phases;
 mod preparation;
 mod prompt_outputs;
 mod rank_transfers;
+mod recordings;
 mod recovery;
 mod reference;
 mod releases;
