@@ -68,6 +68,7 @@ impl VideoProcessor {
             Some("smolvlm") => smolvlm::read,
             Some("qwen2_vl" | "qwen2_5_vl") => qwen::read_second,
             Some("qwen3_vl" | "qwen3_vl_moe" | "qwen3_5" | "qwen3_5_moe") => qwen::read_third,
+            Some("qwen4" | "qwen4_exp" | "qwen4_moe") => qwen::read_third,
             _ => return Ok(None),
         };
         let videos = match newest.value("video_processor") {
