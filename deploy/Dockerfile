@@ -21,10 +21,12 @@ COPY target/release/baton /baton
 FROM ${BINARY} AS binary
 
 FROM ${RUNTIME_IMAGE} AS cpu
+# Routers need `ffmpeg` for files of video and audio. It is left out by default, since it brings many libraries.
+ARG EXTRA_PACKAGES=
 # etcd is here so that the chart and the compose file need no second image.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        ca-certificates curl etcd-client etcd-server ibverbs-providers libcap2-bin libucx0 \
+        ca-certificates curl etcd-client etcd-server ibverbs-providers libcap2-bin libucx0 ${EXTRA_PACKAGES} \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/* \
     && install /usr/bin/setpriv /usr/local/bin/with-locked-memory \
     && setcap cap_ipc_lock+ep /usr/local/bin/with-locked-memory \
