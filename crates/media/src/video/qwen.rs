@@ -26,6 +26,8 @@ struct PairedFrames {
     /// The side of a token, in pixels.
     token: u32,
     pixels: [f64; 2],
+    /// This further bound on tokens is for the whole video in the second generation, and for a tile in the third.
+    cap: Option<f64>,
     /// The encoder has no room for a frame with more pixels.
     largest_frame: f64,
 }
@@ -48,7 +50,9 @@ fn read(
     videos: &ConfigFile,
     images: &Processor,
 ) -> Result<Box<dyn VideoLayout>> {
-    videos.expect("cap_pixels_per_frame", false)?;
+    let most_tokens = if matches!(generation, QwenGeneration::Second { .. }) { 128_000.0 } else { 768.0 };
+    let most_tokens = videos.get("max_video_tokens", Some(most_tokens))?;
+    let cap = videos.get("cap_pixels_per_frame", Some(false))?.then_some(most_tokens);
     let format = images.patches();
     let token = (format.side * format.merged) as u32;
     let area = u64::from(token).pow(2);
@@ -64,8 +68,23 @@ fn read(
         paired: format.frames,
         token,
         pixels: [pixels("min_pixels", "size.shortest_edge")?, pixels("max_pixels", "size.longest_edge")?],
+        cap,
         largest_frame: (images.most_tokens() as u64 * area) as f64,
     }))
+}
+
+impl PairedFrames {
+    fn pixels_of(&self, frames: usize) -> [f64; 2] {
+        let ([least, most], frames) = (self.pixels, frames as f64);
+        let Some(cap) = self.cap.map(|tokens| tokens * f64::from(self.token).powi(2)) else { return self.pixels };
+        let at_least = |pixels: f64| pixels.floor().max((least * 1.05).floor());
+        match self.generation {
+            QwenGeneration::Second { .. } => {
+                [least, at_least(most.min((cap * 0.9).floor() * self.paired as f64 / frames))]
+            }
+            QwenGeneration::Third { .. } => [least, at_least(cap.min(most / frames)) * frames],
+        }
+    }
 }
 
 impl VideoLayout for PairedFrames {
@@ -105,8 +124,12 @@ impl VideoLayout for PairedFrames {
             let grow = (token / sides[0]).max(token / sides[1]).max(1.0);
             (sides, sharing) = (sides.map(|side| (side * grow).floor()), frames.next_multiple_of(self.paired) as f64);
         }
-        let (columns, rows) =
-            fit_area(sides, self.token, sharing, self.pixels.map(|all| all.min(sharing * self.largest_frame)));
+        let (columns, rows) = fit_area(
+            sides,
+            self.token,
+            sharing,
+            self.pixels_of(frames).map(|all| all.min(sharing * self.largest_frame)),
+        );
         (vec![(columns * self.token, rows * self.token)], Some((columns, rows)))
     }
 
