@@ -172,6 +172,8 @@ def prompts(fixture: Fixture, folder: Path) -> list[tuple[Json, Json]]:
 def run(model: Any, tokens: list[int], extra: Json, **options: bool) -> Any:
     """The tokens may go on past the prompt that `extra` was made for."""
     inputs = {key: value.to(model.dtype) if value.is_floating_point() else value for key, value in extra.items()}
+    # A video's times must not be rounded, since positions are made from them.
+    inputs |= {key: value for key, value in extra.items() if key == "second_per_grid_ts"}
     for key, value in inputs.items():
         if key.endswith("token_type_ids"):
             inputs[key] = torch.nn.functional.pad(value, (0, len(tokens) - value.shape[1]))

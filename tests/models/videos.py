@@ -15,6 +15,7 @@ import json
 import shutil
 import sys
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -27,6 +28,7 @@ import torch
 import transformers
 from fixture import Json
 from PIL import Image, ImageDraw
+from transformers.video_utils import load_video
 
 FOLDER = Path(__file__).parent / "videos"
 MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -35,6 +37,7 @@ ANSWER = "A ball flies past a house, from the left to the right."
 ANSWER_TOKENS = 32
 # The fixtures have few special tokens, so these stand for Qwen's.
 BORDERS, VIDEO_PAD = ("<row_1_col_1>", "<row_1_col_2>"), "<fake_token_around_image>"
+CAPS = {"qwen2_vl": 150, "qwen3_5_vision": 30}
 
 
 def draw(name: str, size: tuple[int, int], frames: int, rate: Fraction) -> None:
@@ -65,6 +68,8 @@ def fixture_files(name: str) -> tuple[str, dict[str, Any]]:
         videos = json.loads((make.FIXTURES / fixture / "preprocessor_config.json").read_text())
         if name.startswith("qwen3"):
             videos["size"] = {"shortest_edge": 1600, "longest_edge": 12000}
+        if name in CAPS:
+            videos |= {"cap_pixels_per_frame": True, "max_video_tokens": CAPS[name]}
         marker = VIDEO_PAD.join(BORDERS)
     template = (
         "{% for message in messages %}{% for part in message.content %}"
@@ -79,12 +84,16 @@ def fixture_processor(name: str, folder: Path, files: dict[str, Any]) -> Any:
     template, settings = files["chat_template.jinja"], json.loads(json.dumps(files["video_preprocessor_config.json"]))
     if name == "smolvlm":
         images = transformers.SmolVLMImageProcessorPil(size=settings["size"], max_image_size=settings["max_image_size"])
-        return transformers.SmolVLMProcessor(images, tokenizer, transformers.SmolVLMVideoProcessor(**settings), 4, template)
+        return transformers.SmolVLMProcessor(
+            images, tokenizer, transformers.SmolVLMVideoProcessor(**settings), 4, template
+        )
     tokenizer.image_token, tokenizer.video_token = "<image>", VIDEO_PAD
     tokenizer.vision_start_token, tokenizer.vision_end_token = BORDERS
     images = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
     if name.startswith("qwen3"):
-        return transformers.Qwen3VLProcessor(images, tokenizer, transformers.Qwen3VLVideoProcessor(**settings), template)
+        return transformers.Qwen3VLProcessor(
+            images, tokenizer, transformers.Qwen3VLVideoProcessor(**settings), template
+        )
     kind = transformers.Qwen2_5_VLProcessor if name == "qwen2_5_vl" else transformers.Qwen2VLProcessor
     return kind(images, tokenizer, transformers.Qwen2VLVideoProcessor(**settings), template)
 
@@ -93,7 +102,6 @@ def prepare(processor: Any, parts: list[Json], answer: str | None) -> Json:
     """Gives transformers the chat in its own form. It may have one video."""
     is_smol = isinstance(processor, transformers.SmolVLMProcessor)
     content: list[Json] = []
-    options: Json = {}
     for part in parts:
         given = dict(part.get("video_url", {}))
         if part["type"] == "text":
@@ -103,21 +111,26 @@ def prepare(processor: Any, parts: list[Json], answer: str | None) -> Json:
         elif isinstance(url := given.pop("url"), list):
             content.append({"type": "video", "video": np.stack([np.array(Image.open(FOLDER / name)) for name in url])})
             count, fps = len(url), given.get("fps", 1)
-            metadata = {"total_num_frames": count, "fps": fps, "duration": count / fps, "frames_indices": [*range(count)]}
-            options = {"do_sample_frames": False, "video_metadata": [metadata]}
+            metadata = {
+                "total_num_frames": count,
+                "fps": fps,
+                "duration": count / fps,
+                "frames_indices": [*range(count)],
+            }
         else:
-            content.append({"type": "video", "video": str(FOLDER / url)})
-            options = {"do_sample_frames": True, "fps": given.get("fps", 1 if is_smol else 2)}
-            if "max_frames" in given:
-                options["num_frames" if is_smol else "max_frames"] = given["max_frames"]
-                processor.video_processor.max_frames = given["max_frames"]
+            processor.video_processor.max_frames = given.get("max_frames", 768)
+            sample = partial(processor.video_processor.sample_frames, fps=given.get("fps", 1 if is_smol else 2))
+            frames, metadata = load_video(str(FOLDER / url), backend="pyav", sample_indices_fn=sample)
+            content.append({"type": "video", "video": frames})
+    options = {"do_sample_frames": False, "video_metadata": [metadata]}
     messages = [{"role": "user", "content": content}]
     messages += [{"role": "assistant", "content": [{"type": "text", "text": answer}]}] if answer else []
-    ending = {"continue_final_message": True} if answer else {"add_generation_prompt": True}
+    ending: Json = {"continue_final_message": True} if answer else {"add_generation_prompt": True}
+    # Unless it is given a template, SmolVLM's processor uses one of its own for videos.
+    ending |= {"chat_template": processor.chat_template} if "'video'" in processor.chat_template else {}
     inputs = processor.apply_chat_template(
         messages, tokenize=True, return_dict=True, return_tensors="pt", processor_kwargs=options, **ending
     )
-    processor.video_processor.max_frames = 768
     return {key: value for key, value in inputs.items() if torch.is_tensor(value) and "attention_mask" not in key}
 
 
@@ -170,7 +183,7 @@ def main() -> None:
         draw("long.mp4", (64, 48), 562, Fraction(15, 2))
         for index in range(3):
             pictures.blobs(48, 32, index).save(FOLDER / f"{index}.png")
-    for name in sys.argv[1:] or ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl_moe", "smolvlm2"]:
+    for name in sys.argv[1:] or ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl_moe", "qwen3_5_vision", "smolvlm2"]:
         if name == "smolvlm2":
             record(name, MODEL, transformers.AutoProcessor.from_pretrained(MODEL), [[video("ball.mp4"), QUESTION]], {})
         else:

@@ -14,6 +14,7 @@ use tempfile::TempDir;
 const CHAT: &str = "/v1/chat/completions";
 /// The text and the id of the token that stands for a video in Qwen's fixtures.
 const VIDEO_PAD: (&str, u32) = ("<fake_token_around_image>", 257);
+const LETTER_A: u32 = 32;
 
 fn clip(name: &str) -> Vec<u8> {
     fs::read(baton_fixtures::path("videos").join(name)).unwrap()
@@ -121,7 +122,8 @@ async fn each_family_reads_files_and_frames_as_transformers_does() {
         let bound = |key: &str| 2.0 * record.values["bfloat16"][key].as_f64().unwrap();
         assert!(mean <= bound("mean") && max <= bound("max"), "{name}: mean {mean}, max {max}");
     };
-    futures::future::join_all(["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl_moe"].map(&check)).await;
+    futures::future::join_all(["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl_moe", "qwen3_5_vision"].map(&check))
+        .await;
 }
 
 #[tokio::test]
@@ -168,9 +170,12 @@ async fn a_video_keeps_its_bits_on_every_path_and_shares_pages_only_with_its_equ
         body["sampling_params"] = json!({"temperature": 0, "max_new_tokens": 8});
         body
     };
-    let of_ids = alone.post("/generate", &sglang(json!({"input_ids": [VIDEO_PAD.1, 65]}))).await.ok();
+    let of_ids = alone.post("/generate", &sglang(json!({"input_ids": [VIDEO_PAD.1, LETTER_A]}))).await.ok();
     let of_text = alone.post("/generate", &sglang(json!({"text": VIDEO_PAD.0.to_owned() + "A"}))).await.ok();
-    assert_eq!((&of_ids["output_ids"], &of_ids["meta_info"]["prompt_tokens"]), (&of_text["output_ids"], &json!(4 * tile + 1)));
+    assert_eq!(
+        (&of_ids["output_ids"], &of_ids["meta_info"]["prompt_tokens"]),
+        (&of_text["output_ids"], &json!(4 * tile + 1))
+    );
     let unmarked = alone.post("/generate", &sglang(json!({"text": "A"}))).await;
     assert!(unmarked.text.contains("video_data: the prompt has 0 video placeholders for 1 videos"), "{unmarked:?}");
     cluster.finish().await;
@@ -283,7 +288,8 @@ async fn audio_is_taken_as_people_save_it_and_refused_by_its_cause() {
 #[tokio::test]
 async fn a_missing_ffmpeg_is_named_and_one_that_never_ends_is_stopped() {
     let (record, programs) = (VideoRecord::named("smolvlm"), TempDir::new().unwrap());
-    let serve = record.model().served_by("serve").arg("--sandbox-cpu-ms=100").env("PATH", programs.path());
+    let path = format!("PATH={}", programs.path().display());
+    let serve = record.model().served_by("serve").arg("--sandbox-cpu-ms=100").under(&["env", &path]);
     let router = Router::spawn(Host::LOOPBACK, serve);
     router.answers("/ready").await;
     let body = chat(&[video_part(json!({"url": url(&clip("ball.mp4"))}))]);
