@@ -139,7 +139,7 @@ impl JobImages {
 
     /// The first tile that it lacks for the coming chunk, and that this worker has to encode.
     pub fn wanted(&self) -> Option<TileKey> {
-        self.lacking(&self.window).find(|tile| self.remote.encoder_for(tile.0).is_none()).filter(|_| self.has_permit)
+        self.lacking(&self.window).find(|&tile| !self.remote.expects(batch_of(tile))).filter(|_| self.has_permit)
     }
 
     pub fn wants_image(&self, image: ImageKey) -> bool {

@@ -36,6 +36,11 @@ impl RemoteTiles {
         self.encoders.get(&image)?.first()
     }
 
+    /// Whether an encoder is working on these tiles, or has yet to be asked.
+    pub fn expects(&self, batch: BatchKey) -> bool {
+        self.calls.contains_key(&batch) || self.encoder_for(batch.0).is_some()
+    }
+
     pub fn may_ask_for(&self, batch: BatchKey) -> bool {
         self.calls.len() < CALLS_PER_JOB && !self.calls.contains_key(&batch) && self.encoder_for(batch.0).is_some()
     }
