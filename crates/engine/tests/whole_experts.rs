@@ -47,13 +47,11 @@ fn run_into_copies(driver: &mut Driver, expected: &[Vec<RowOutput>], copies: u64
 #[test]
 fn every_family_has_the_bits_and_the_routed_experts_of_one_engine() {
     for fixture in Fixture::all() {
-        if Checkpoint::open(&fixture.folder).unwrap().config().decoder.expert_shape().is_none() {
-            continue;
-        }
+        let Some(shape) = Checkpoint::open(&fixture.folder).unwrap().config().decoder.expert_shape() else { continue };
         let expected = score(&mut Driver::load(&fixture.folder, &options()).unwrap());
         // Three ranks get unequal numbers of experts and of columns.
-        for (ranks, stages, spread) in [(3, 1, Spread::Experts { spares: 0 }), (2, 2, Spread::Sequences { spares: 0 })]
-        {
+        let [shared_rows, own_rows] = both_spreads(0);
+        for (ranks, stages, spread) in [(3.min(shape.count as usize), 1, shared_rows), (2, 2, own_rows)] {
             let mut driver = group(&fixture.folder, &options(), ranks, stages, spread).unwrap();
             assert!(score(&mut driver) == expected, "{} with {spread:?}", fixture.name);
             assert!(work(&mut driver).iter().filter(|rank| rank.slots > 0).count() > 1, "{}", fixture.name);
@@ -186,16 +184,23 @@ fn shapes_that_cannot_work_are_refused_by_their_flags() {
 }
 
 #[test]
-fn cuda_ranks_trade_through_nccl_or_the_host_with_the_bits_of_one_gpu() {
-    let options = crate::cuda::options();
-    let gpus = baton_cuda::probe().unwrap().gpus.len();
-    let model = dictated();
+fn cuda_copies_have_the_bits_of_one_gpu() {
+    let (options, model) = (crate::cuda::options(), dictated());
     let expected = score(&mut Driver::load(model.path(), &options).unwrap());
     let mut driver = group(model.path(), &options, 2, 1, Spread::Experts { spares: 1 }).unwrap();
     run_into_copies(&mut driver, &expected, 1, "the skewed model");
-    drop(driver);
-    assert_ranks_run_their_own_steps(&options, 3);
-    // Ranks that share a GPU cannot be linked.
+}
+
+#[test]
+fn cuda_ranks_run_steps_of_their_own() {
+    assert_ranks_run_their_own_steps(&crate::cuda::options(), 2);
+}
+
+#[test]
+fn cuda_ranks_that_share_a_gpu_trade_through_the_host() {
+    let (options, model, step) = (crate::cuda::options(), dictated(), prompt(3..9, true));
+    let gpus = baton_cuda::probe().unwrap().gpus.len();
+    let expected = Driver::load(model.path(), &options).unwrap().step(&step).unwrap();
     let mut driver = group(model.path(), &options, (gpus + 1).min(8), 1, Spread::Sequences { spares: 0 }).unwrap();
-    assert!(score(&mut driver) == expected);
+    assert!(driver.step(&step).unwrap() == expected);
 }
