@@ -94,7 +94,10 @@ fn a_spectrogram_is_transformers_and_has_the_same_bits_everywhere() {
     }
     // Workers share pages by the name of a clip, so these bits must not change from one release to the next.
     let all = tiles.iter().flat_map(|tile| tile.rgb.iter());
-    assert_eq!(all.fold(0_u64, |hash, &byte| hash.wrapping_mul(31).wrapping_add(byte.into())), 18_308_052_044_784_525_702);
+    assert_eq!(
+        all.fold(0_u64, |hash, &byte| hash.wrapping_mul(31).wrapping_add(byte.into())),
+        18_308_052_044_784_525_702
+    );
 }
 
 #[test]

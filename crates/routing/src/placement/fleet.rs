@@ -1,6 +1,6 @@
 //! The workers of one model, as one router sees them.
 
-use baton_protocol::{CacheChanges, GroupRank, Load, Role};
+use baton_protocol::{CacheChanges, GroupRank, Load, Role, StepCost};
 
 use super::demand::{Demand, PinnedWorkers, Placement};
 use super::unreachable_pairs::UnreachablePairs;
@@ -65,13 +65,11 @@ impl Fleet {
     pub fn add(&mut self, profile: WorkerProfile, load: Load) -> WorkerId {
         let id = WorkerId(self.next_id);
         self.next_id += 1;
-        let group = profile.group.clone();
         // A worker on a GPU also caches pages in host memory, so it may have more than `kv_tokens` accounts for.
         let pages = self.settings.groups.pool_pages(profile.kv_tokens as usize).max(load.pages.total);
         let list = if load.role == Role::Encoder { &mut self.encoders } else { &mut self.workers };
         list.push(WorkerState::new(id, profile, self.settings.groups, pages));
         self.update_load(id, load);
-        self.count_ranks(group);
         id
     }
 
@@ -79,7 +77,7 @@ impl Fleet {
         let group = self.get(id).and_then(|worker| worker.profile().group.clone());
         self.workers.retain(|worker| worker.id() != id);
         self.encoders.retain(|encoder| encoder.id() != id);
-        self.count_ranks(group);
+        self.review_group(group);
     }
 
     pub fn set_presence(&mut self, id: WorkerId, presence: Presence) {
@@ -97,6 +95,7 @@ impl Fleet {
 
     pub fn update_load(&mut self, id: WorkerId, load: Load) {
         self.change(id, |worker| worker.update_load(load));
+        self.review_group(self.get(id).and_then(|worker| worker.profile().group.clone()));
     }
 
     /// Reserves the load of a fresh placement: that of the main assignment, and that of the export if there is one.
@@ -167,14 +166,19 @@ impl Fleet {
         Ok(PinnedWorkers { prefill, decode })
     }
 
-    /// Tells each rank of a group how many of the others are missing, after one has come or gone.
-    fn count_ranks(&mut self, group: Option<GroupRank>) {
+    /// Tells each rank of a group how many of the others are missing, and gives them all their mean cost. A rank with
+    /// little work times mostly its wait for the others, so by its own cost it would look slow, and get even less.
+    fn review_group(&mut self, group: Option<GroupRank>) {
         let Some(GroupRank { id, ranks, .. }) = group else { return };
         let is_member = |worker: &WorkerState| worker.profile().group.as_ref().is_some_and(|group| group.id == id);
-        let present = self.workers.iter().filter(|worker| is_member(worker)).count() as u32;
-        for worker in self.workers.iter_mut().filter(|worker| is_member(worker)) {
-            worker.set_missing_ranks(ranks.saturating_sub(present));
-        }
+        let members = Vec::from_iter(self.workers.iter_mut().filter(|worker| is_member(worker)));
+        let mean = |term: fn(StepCost) -> f64| {
+            members.iter().map(|worker| term(worker.own_cost())).sum::<f64>() / members.len() as f64
+        };
+        let cost =
+            StepCost { step: mean(|it| it.step), token: mean(|it| it.token), attention: mean(|it| it.attention) };
+        let missing = ranks.saturating_sub(members.len() as u32);
+        members.into_iter().for_each(|worker| worker.follow_group(missing, cost));
     }
 
     fn reserve_on(&mut self, id: WorkerId, demand: &Demand, sequences: u32, cached_tokens: u32) -> LoadReservation {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use baton_kv::CacheGroups;
 use baton_protocol::{
-    Adapter, CacheChanges, Capabilities, GroupRank, Load, PauseMode, Peer, Role, ServedWeights, TenantId, TenantWeight,
-    WorkerInfo,
+    Adapter, CacheChanges, Capabilities, GroupRank, Load, PauseMode, Peer, Role, ServedWeights, StepCost, TenantId,
+    TenantWeight, WorkerInfo,
 };
 use rustc_hash::FxHashSet;
 
@@ -105,6 +105,8 @@ pub struct WorkerState {
     is_stopping: bool,
     /// How many ranks of its group this router has no connection to.
     missing_ranks: u32,
+    /// The cost that it reported. In a group, `load` has the mean of all ranks instead.
+    own_cost: StepCost,
     work: WorkByTenant,
     /// The page names of prompts that it has been sent and has not computed yet.
     arriving: Vec<Arc<[u64]>>,
@@ -127,6 +129,7 @@ impl WorkerState {
             adapters: FxHashSet::default(),
             is_stopping: false,
             missing_ranks: 0,
+            own_cost: StepCost::default(),
             work: WorkByTenant::default(),
             arriving: Vec::new(),
             intake: 0,
@@ -309,8 +312,12 @@ impl WorkerState {
         self.presence = presence;
     }
 
-    pub(super) fn set_missing_ranks(&mut self, count: u32) {
-        self.missing_ranks = count;
+    pub(super) fn own_cost(&self) -> StepCost {
+        self.own_cost
+    }
+
+    pub(super) fn follow_group(&mut self, missing_ranks: u32, cost: StepCost) {
+        (self.missing_ranks, self.load.cost) = (missing_ranks, cost);
     }
 
     pub(super) fn mark_stopping(&mut self) {
@@ -329,7 +336,7 @@ impl WorkerState {
         if load.weights != self.load.weights {
             self.update_weights(load.weights.clone());
         }
-        self.load = load;
+        (self.own_cost, self.load) = (load.cost, load);
     }
 
     fn update_weights(&mut self, mut weights: ServedWeights) {

@@ -52,3 +52,16 @@ fn a_group_takes_jobs_again_once_a_broken_connection_is_back() {
     join_rank(&mut story, "only", 2);
     assert_eq!(ready(&story), 4);
 }
+
+#[test]
+fn a_rank_that_has_timed_its_waits_for_the_others_still_gets_its_share() {
+    let mut story = Story::with_workers(&[]);
+    let ranks = join_group(&mut story, "only");
+    story.change_load(ranks[1], |load| (load.cost.step, load.cost.token) = (9.0 * COST.step, 9.0 * COST.token));
+    let mut chosen = Vec::from_iter((0..RANKS).map(|number| {
+        story.submit(Job { prompt: vec![number; 100].into(), ..job(100, 0) }, terms());
+        story.main.0
+    }));
+    chosen.sort_unstable();
+    assert_eq!(chosen, ranks);
+}
