@@ -2,6 +2,7 @@
 
 use baton_cuda_stand_in::real_gpu;
 use baton_fixtures::Fixture;
+use baton_fixtures::generated::GeneratedLlama;
 use baton_tests::{Answer, Ask, Cluster, Host, Model, Program, Router, prompt, single_worker, single_worker_answers};
 
 use crate::command_line::{fails_with, serve};
@@ -83,6 +84,17 @@ async fn with_nccl_groups_of_different_shapes_pair_and_give_one_gpus_bits() {
         assert!(cluster.router.figure(&decode, "/transfer/bytes_received").await > 0);
         cluster.finish().await;
     }
+}
+
+/// A GPU has two steps in flight, so its ranks come to their meetings at different points of a step.
+#[tokio::test]
+async fn ranks_with_their_own_sequences_give_one_gpus_bits() {
+    let model = Model::generate(GeneratedLlama { latent: false, ..GeneratedLlama::deepseek(1) }).on_gpu();
+    let asks =
+        [(1, 20, 12), (2, 9, 3), (3, 5, 6)].map(|(seed, length, count)| Ask::new(prompt(seed, length)).tokens(count));
+    let flags = ["--prefill=0", "--decode=0", "--both=1", "--tp=2", "--dp-attention", "--spare-experts=1"];
+    let (router, expected) = tokio::join!(Router::serve(&model, &flags), single_worker_answers(&model, &asks));
+    Answer::assert_all_same(&router.generate_all(&asks).await, &expected);
 }
 
 #[tokio::test]
