@@ -187,7 +187,7 @@ fn shapes_that_cannot_work_are_refused_by_their_flags() {
 fn cuda_copies_have_the_bits_of_one_gpu() {
     let (options, model) = (crate::cuda::options(), dictated());
     let expected = score(&mut Driver::load(model.path(), &options).unwrap());
-    let mut driver = group(model.path(), &options, 2, 1, Spread::Experts { spares: 1 }).unwrap();
+    let mut driver = group(model.path(), &options, 2, 1, Spread::Sequences { spares: 1 }).unwrap();
     run_into_copies(&mut driver, &expected, 1, "the skewed model");
 }
 
@@ -197,7 +197,7 @@ fn cuda_ranks_run_steps_of_their_own() {
 }
 
 #[test]
-fn cuda_ranks_that_share_a_gpu_trade_through_the_host() {
+fn cuda_ranks_trade_shared_rows_and_go_through_the_host_if_they_share_a_gpu() {
     let (options, model, step) = (crate::cuda::options(), dictated(), prompt(3..9, true));
     let gpus = baton_cuda::probe().unwrap().gpus.len();
     let expected = Driver::load(model.path(), &options).unwrap().step(&step).unwrap();
