@@ -24,7 +24,7 @@ const COUNTERPARTS: &[(&[&str], &str)] = &[
     (&["allowed-origins"], "allow-origins"),
     (&["allowed-media-domains"], "allow-image-hosts"),
     (&["speculative-config", "speculative-algorithm", "speculative-draft-model-path"], "speculate"),
-    (&["disaggregation-mode"], "role"),
+    (&["disaggregation-mode", "encoder-only", "mm-encoder-only"], "role"),
     (&["disaggregation-bootstrap-port"], "bootstrap-port"),
     (&["disaggregation-transfer-backend", "kv-transfer-config"], "transport"),
     (&["disaggregation-ib-device"], "rdma-devices"),
