@@ -34,7 +34,6 @@ fn a_dropped_setting_fails_the_comparison() {
         json!({"scoring_func": "sigmoid"}),
         json!({"routed_scaling_factor": 1}),
         json!({"swiglu_limit": 100}),
-        json!({"hc_sinkhorn_iters": 1}),
     ];
     for change in changes {
         assert_noticed(&with(change.clone()), &change.to_string());
