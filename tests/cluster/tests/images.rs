@@ -178,7 +178,7 @@ async fn a_small_image_and_a_stream_do_not_wait_for_a_large_tile() {
 }
 
 #[tokio::test]
-async fn a_chat_takes_an_image_and_refuses_a_video() {
+async fn a_chat_takes_an_image_but_not_as_a_video() {
     let router = Router::serve(&Model::at(Fixture::named("qwen2_5_vl").folder), &[]).await;
     let chat = async |kind: &str| {
         let url = format!("data:image/png;base64,{}", BASE64_STANDARD.encode(png(48, 1)));
@@ -188,7 +188,7 @@ async fn a_chat_takes_an_image_and_refuses_a_video() {
     };
     assert_eq!(chat("image_url").await.ok()["usage"]["prompt_tokens"], 6 * 6 + "<image>?".len());
     let refusal = chat("video_url").await;
-    assert!(refusal.status == 400 && refusal.text.contains("this model takes no video"), "{refusal:?}");
+    assert!(refusal.status == 400 && refusal.text.contains("video 0: the file is not MP4"), "{refusal:?}");
 }
 
 #[tokio::test]
