@@ -9,8 +9,8 @@ use crate::{outputs, smollm};
 
 /// FP8 rounds 16 times more coarsely than bfloat16, but only keys and values.
 const TIMES_BF16_ERROR: f32 = 8.0;
-/// These attend to eight keys. Rounded index keys change some choices, each of which replaces an eighth of them.
-const CHOOSE_FEW_KEYS: [&str; 2] = ["deepseek_v32", "glm_moe_dsa"];
+/// These choose about eight keys. Rounded index keys change some choices, each of which replaces an eighth of them or more.
+const CHOOSE_FEW_KEYS: [&str; 3] = ["deepseek_v32", "glm_moe_dsa", "qwen4_exp"];
 
 fn options() -> EngineOptions {
     EngineOptions { kv_type: KvType::Fp8, ..crate::options() }

@@ -22,7 +22,7 @@ fn with(name: &str, changes: &Value) -> Altered {
 }
 
 fn kda(changes: Value) -> Value {
-    let mut section = json!({"head_dim": 16, "num_heads": 2, "short_conv_kernel_size": 4, "gate_lower_bound": -1});
+    let mut section = json!({"head_dim": 16, "num_heads": 2, "short_conv_kernel_size": 4, "gate_lower_bound": -3});
     section.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     json!({"linear_attn_config": section})
 }
@@ -48,7 +48,7 @@ fn a_dropped_setting_fails_the_comparison() {
         ("glm5_next", json!({"hc_eps": 0.1})),
         ("glm5_next", json!({"swiglu_limit": 10})),
         ("glm5_next", json!({"routed_scaling_factor": 1})),
-        ("glm5_next", kda(json!({"gate_lower_bound": -5}))),
+        ("glm5_next", kda(json!({"gate_lower_bound": -0.1}))),
     ];
     for (name, change) in changes {
         assert_noticed(&with(name, &change), &format!("{name} {change}"));
@@ -110,7 +110,7 @@ fn settings_that_are_not_implemented_are_refused_by_name() {
 
 #[test]
 fn other_published_spellings_give_the_same_bits() {
-    let top = json!({"linear_attn_config": null, "linear_head_dim": 16, "linear_num_heads": 2, "linear_lower_bound": -1,
+    let top = json!({"linear_attn_config": null, "linear_head_dim": 16, "linear_num_heads": 2, "linear_lower_bound": -3,
                      "mhc": true, "mla_use_nope": true, "indexer_rope_interleave": true, "first_k_dense_replace": 3});
     assert_same_bits(&with("glm5_next", &top), &Altered::fixture("glm5_next"));
 

@@ -53,7 +53,7 @@ GLM: Json = (
         "swiglu_limit": 1.0,
         "linear_num_heads": 2,
         "linear_head_dim": 16,
-        "linear_lower_bound": -1.0,
+        "linear_lower_bound": -3.0,
         "hc_mult": 3,
     }
 )
@@ -67,7 +67,10 @@ def strengthen(name: str, tensor: torch.Tensor) -> None:
     elif name.endswith("hc.scale"):
         tensor.uniform_(0.5, 1.5)
     elif name.endswith("forget_gate.A_log"):
-        tensor.normal_(0.5, 0.4)
+        tensor.normal_(1.5, 0.4)
+    elif name.endswith("forget_gate.dt_bias"):
+        # Most rows of a matrix then keep a token's input for long, and the others forget at once.
+        tensor.mul_(2).sub_(1.5)
     elif name.endswith(("input_mix_weight_down.weight", "block_inject_weight.weight")):
         tensor.mul_(3)
     elif name.endswith(("o_proj.weight", "down_proj.weight")):
@@ -76,8 +79,11 @@ def strengthen(name: str, tensor: torch.Tensor) -> None:
 
 
 def publish_qwen4(folder: Path) -> None:
+    """Calls the layers with an index as the maker does, and has the rotary settings at the top."""
     config = json.loads((folder / "config.json").read_text())
     config["layer_types"] = [kind.replace("indexed", "full") for kind in config["layer_types"]]
+    rotary = config.pop("rope_parameters")
+    config |= {key: rotary[key] for key in ("rope_theta", "partial_rotary_factor")}
     write_json(folder / "config.json", config)
 
 
