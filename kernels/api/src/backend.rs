@@ -11,12 +11,9 @@ use crate::state::check_states;
 use crate::tile::PAGE_TOKENS;
 use crate::{
     Activation, Attention, Compression, Convolution, ConvolutionInputs, Epilogue, KeyIndex, KeyPooling, KvPlace,
-    MatrixPart, MatrixRecurrence, ModelShapes, NgramTables, Norm, Result, Rotary, Routing, StageOpener, StagedMatrices,
-    Storage, StreamWork, View, require,
+    MatrixId, MatrixPart, MatrixRecurrence, ModelShapes, NgramTables, Norm, Result, Rotary, Routing, StageOpener,
+    StagedMatrices, Storage, StreamWork, View, require,
 };
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct MatrixId(pub u32);
 
 /// A packed matrix as a run of bytes. Those of one matrix can be written to any other of the same form, on any back end
 /// of the same arithmetic.

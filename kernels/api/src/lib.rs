@@ -21,7 +21,7 @@ mod view;
 mod weights;
 
 pub use backend::{
-    Backend, Broadcast, KEPT_SAMPLES, Lookup, MatrixId, MatrixImage, PageWork, RowToken, SequenceRows, gate_halves,
+    Backend, Broadcast, KEPT_SAMPLES, Lookup, MatrixImage, PageWork, RowToken, SequenceRows, gate_halves,
     gate_in_two_steps,
 };
 pub use compression::{Compression, Entries, EntryHeads, EntryReach, TailPiece, TailPlace};
@@ -38,7 +38,7 @@ pub use recurrence::{Convolution, ConvolutionInputs, MatrixRecurrence, Recurrent
 pub use stage::{StageOpener, StagedMatrices, WeightStage};
 pub use state::StatePlace;
 pub use streams::{MOST_STREAMS, StreamBalance, StreamWork};
-pub use view::{BufferId, View};
+pub use view::{BufferId, MatrixId, View};
 pub use weights::{
     ByteCode, ByteWeights, FloatType, Floats, Fp4, Int4, Int4Packing, MatrixPart, Storage, StoredRow, Weights,
     e4m3_to_f32,

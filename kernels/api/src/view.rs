@@ -1,9 +1,12 @@
-//! Describes the operands of operations, as windows into activation buffers.
+//! Describes the operands of operations, as matrices and as windows into activation buffers.
 
 use std::ops::Range;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BufferId(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MatrixId(pub u32);
 
 /// A row-major block of floats within a back end's buffer. `offset` and `stride` count floats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,6 +1,6 @@
 //! Describes Qwen4, which adds gated residual streams, a pooled index and n-gram tables to Qwen3.5.
 
-use baton_kernels::Activation;
+use baton_kernels::{Activation, NgramTables};
 
 use super::DecoderFamily;
 use super::indexed::{pooled_index_dim, pooled_sparsity};
@@ -47,8 +47,46 @@ fn qwen4_exp(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     fields.unset(&["mlp_only_layers"])?;
     fields.only("decoder_sparse_step", 1)?;
     streams_and_mixers(fields, model)?;
-    model.ngrams = NgramConfig::read(fields, model)?;
+    model.ngrams = ngrams(fields, model)?;
     shared_and_routed_experts(fields, model)
+}
+
+/// Returns `None` if no layer has tables. The model's mixers and streams must have been described.
+fn ngrams(fields: &ConfigFields, model: &DecoderConfig) -> Result<Option<NgramConfig>> {
+    let numbers: Vec<usize> = fields.optional("ple_layer_ids")?.unwrap_or_default();
+    if numbers.is_empty() {
+        return Ok(None);
+    }
+    let recurs = |layer: &usize| model.layers.get(*layer).is_some_and(|layer| layer.attention().is_none());
+    let layers: Option<Vec<_>> = numbers.iter().map(|number| number.checked_sub(1).filter(recurs)).collect();
+    let problem = "must list layers with linear attention, counting from 1";
+    let mut layers = layers.ok_or_else(|| fields.invalid("ple_layer_ids", problem))?;
+    layers.sort_unstable();
+    layers.dedup();
+    let (longest, heads_per_length) = (fields.size("ngram_size")?, fields.size("heads_per_ngram")?);
+    if !(2..=NgramTables::MOST_TOKENS).contains(&longest) {
+        return Err(fields.unsupported("ngram_size"));
+    }
+    if model.vocab > NgramTables::MOST_IDS {
+        return Err(fields.unsupported("vocab_size"));
+    }
+    if !model.residual_width().is_multiple_of(model.cells()) {
+        return Err(fields.invalid("num_key_value_heads", "must divide hc_count times hidden_size"));
+    }
+    let width = fields.optional_size("ple_embed_dim")?.unwrap_or(model.hidden);
+    if !width.is_multiple_of((longest - 1) * heads_per_length) {
+        return Err(fields.invalid("ple_embed_dim", "must be a multiple of the heads of all n-grams"));
+    }
+    let boundary = fields.token_ids("eos_token_id")?.first().copied();
+    Ok(Some(NgramConfig {
+        layers,
+        longest,
+        heads_per_length,
+        width,
+        rows: fields.required("ngram_vocab_size_base")?,
+        taps: Recurrence::read_taps(fields, "ple_conv_kernel_size")?,
+        boundary: boundary.ok_or_else(|| fields.invalid("eos_token_id", "is missing, and n-grams end at it"))?,
+    }))
 }
 
 fn streams_and_mixers(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
