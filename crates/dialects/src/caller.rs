@@ -24,21 +24,33 @@ pub struct Caller {
     pub options: SubmitOptions,
 }
 
+fn header_text<'a>(headers: &'a HeaderMap, name: &'static str) -> Result<Option<&'a str>, ApiError> {
+    let value = headers.get(name).map(|value| str::from_utf8(value.as_bytes()));
+    value.transpose().map_err(|_| ApiError::invalid(name, "is not UTF-8"))
+}
+
+/// Reads only the headers that decide which version of a model a call gets.
+pub fn version_options(headers: &HeaderMap) -> Result<SubmitOptions, ApiError> {
+    let workers = header_text(headers, WORKER_HEADER)?.unwrap_or_default().split(',').map(str::trim);
+    let version = header_text(headers, VERSION_HEADER)?.filter(|name| !name.is_empty());
+    let limit = limits::REQUEST_ID_BYTES;
+    require!(version.is_none_or(|name| name.len() <= limit), VERSION_HEADER, "is longer than {limit} bytes");
+    Ok(SubmitOptions {
+        pin: workers.filter(|id| !id.is_empty()).map(String::from).collect(),
+        version: version.map(String::from),
+        affinity: header_text(headers, SESSION_HEADER)?.filter(|name| !name.is_empty()).map(session_affinity),
+        ..SubmitOptions::default()
+    })
+}
+
 impl Caller {
     pub fn from_headers(identity: Arc<Identity>, headers: &HeaderMap, memory: Charge) -> Result<Self, ApiError> {
-        let text = |name: &'static str| {
-            let value = headers.get(name).map(|value| str::from_utf8(value.as_bytes()));
-            value.transpose().map_err(|_| ApiError::invalid(name, "is not UTF-8"))
-        };
+        let text = |name| header_text(headers, name);
         let not_millis = |_| ApiError::invalid(QUEUE_TIMEOUT_HEADER, "must be a whole number of milliseconds");
         let millis = text(QUEUE_TIMEOUT_HEADER)?.map(str::parse::<u32>).transpose().map_err(not_millis)?;
         let not_priority = |_| ApiError::invalid(PRIORITY_HEADER, "must be a whole number that fits in 32 bits");
         let priority = text(PRIORITY_HEADER)?.map(str::parse).transpose().map_err(not_priority)?;
         identity.priority(PRIORITY_HEADER, priority)?;
-        let workers = text(WORKER_HEADER)?.unwrap_or_default().split(',').map(str::trim);
-        let version = text(VERSION_HEADER)?.filter(|name| !name.is_empty());
-        let limit = limits::REQUEST_ID_BYTES;
-        require!(version.is_none_or(|name| name.len() <= limit), VERSION_HEADER, "is longer than {limit} bytes");
         // The W3C standard says to ignore a malformed trace context.
         let traceparent = text("traceparent").ok().flatten().filter(|value| value.len() <= MAX_TRACEPARENT_BYTES);
         Ok(Self {
@@ -46,14 +58,11 @@ impl Caller {
             priority,
             options: SubmitOptions {
                 tenant: identity.tenant.clone(),
-                pin: workers.filter(|id| !id.is_empty()).map(String::from).collect(),
-                version: version.map(String::from),
-                affinity: text(SESSION_HEADER)?.filter(|name| !name.is_empty()).map(session_affinity),
                 queue_timeout: millis.map(|millis| Duration::from_millis(millis.into())),
                 traceparent: traceparent.unwrap_or_default().to_owned(),
                 memory,
                 request_key: rand::random(),
-                ..SubmitOptions::default()
+                ..version_options(headers)?
             },
             identity,
         })

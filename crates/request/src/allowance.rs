@@ -10,39 +10,32 @@ use crate::error::{ApiError, ErrorKind};
 use crate::identity::Identity;
 use crate::quota::QuotaReservation;
 use crate::request::{Prompt, Request, RequestItem};
+use crate::submit_options::SubmitOptions;
 use crate::{limits, require};
 
 /// A choice with no `max_tokens` reserves this many. Reserving its whole context would let few such requests run at
 /// once.
 const EXPECTED_TOKENS: u64 = 256;
 
-/// Each prompt of a batch gets a copy of the pins, so they are bounded before the cluster looks them up.
-pub fn check_pins(pins: &[String]) -> Result<(), ApiError> {
-    let limit = limits::REQUEST_ID_BYTES;
+/// Checks the workers and the version that a call names. A version may be held back from clients, so naming one takes
+/// the same right as naming a worker.
+pub fn check_pins(options: &SubmitOptions, identity: &Identity) -> Result<(), ApiError> {
+    // Each prompt of a batch gets a copy of the pins, so they are bounded before the cluster looks them up.
+    let (pins, limit) = (&options.pin, limits::REQUEST_ID_BYTES);
     require!(pins.len() <= limits::PINNED_WORKERS, "worker", "a request can pin two workers at most");
     require!(pins.iter().all(|id| id.len() <= limit), "worker", "an id is longer than {limit} bytes");
-    Ok(())
-}
-
-/// A version may be held back from clients, so naming one takes the same right as naming a worker.
-pub fn check_version(version: Option<&str>, identity: &Identity) -> Result<(), ApiError> {
-    if version.is_some() && !identity.may_pin {
+    if !identity.may_pin && options.version.is_some() {
         return Err(ApiError::new(ErrorKind::Forbidden, "only an admin key may choose a version"));
     }
-    Ok(())
-}
-
-/// Restricts the request to its key's models and cache, and checks that the key may pin workers.
-pub fn restrict_to_key(
-    request: &mut Request,
-    identity: &Identity,
-    pins: &[String],
-    cluster: &dyn ClusterApi,
-) -> Result<(), ApiError> {
-    request.model = identity.models.choose(cluster, request.model.as_deref())?;
     if !identity.may_pin && !pins.is_empty() {
         return Err(ApiError::new(ErrorKind::Forbidden, "only an admin key may choose workers").at("worker"));
     }
+    Ok(())
+}
+
+/// Restricts the request to its key's models and cache.
+pub fn restrict_to_key(request: &mut Request, identity: &Identity, cluster: &dyn ClusterApi) -> Result<(), ApiError> {
+    request.model = identity.models.choose(cluster, request.model.as_deref())?;
     for item in &mut request.items {
         identity.confine_salt(&mut item.cache_salt);
     }

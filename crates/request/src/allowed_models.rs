@@ -34,13 +34,6 @@ impl AllowedModels {
         cluster.models().into_iter().filter(|model| self.allows(model)).collect()
     }
 
-    pub fn resolve(&self, cluster: &dyn ClusterApi, name: Option<&str>) -> Result<ResolvedModel, ApiError> {
-        let name = self.choose(cluster, name)?;
-        let model = cluster.resolve(name.as_deref()).map_err(ApiError::of_model)?;
-        self.check_allowed(cluster, name.as_deref(), &model)?;
-        Ok(model)
-    }
-
     /// Names the base model that `name` means to this key, even while that model has no worker.
     pub fn base_of(&self, cluster: &dyn ClusterApi, name: Option<&str>) -> Option<String> {
         let name = self.choose(cluster, name).ok()?.filter(|name| !name.is_empty());

@@ -24,6 +24,11 @@ pub trait ClusterApi: Send + Sync {
     /// Finds a model that has a worker. The name may be left out, or empty, while one base model is served.
     fn resolve(&self, name: Option<&str>) -> Result<ResolvedModel, Refusal>;
 
+    /// Does the same in the version that `options` ask for, by its name, a worker or a session. It does not wait.
+    fn resolve_version(&self, name: Option<&str>, _options: &SubmitOptions) -> Result<ResolvedModel, Refusal> {
+        self.resolve(name)
+    }
+
     /// Names the base model that `name` needs workers of, if that is known, even while it has none.
     fn base_of(&self, name: Option<&str>) -> Option<String>;
 

@@ -7,7 +7,7 @@ use baton_protocol::Job;
 use baton_text::Formats;
 use prometheus_client::registry::Registry;
 
-use crate::allowance::{check_pins, check_version, reserve_requests, reserve_tokens, restrict_to_key};
+use crate::allowance::{check_pins, reserve_requests, reserve_tokens, restrict_to_key};
 use crate::answer::{Answer, AnswerFormat, PromptAnswer, charge_for_answer};
 use crate::args::RequestArgs;
 use crate::batch::JobBatch;
@@ -94,14 +94,13 @@ impl RequestService {
         let (first_id, given_name) = (request.items.first().map(|item| item.id.clone()), request.model.clone());
         let accepted = async {
             // Refuse what can be refused cheaply, before the request waits or anything is tokenized.
-            check_pins(&options.pin)?;
-            check_version(options.version.as_deref(), identity)?;
+            check_pins(&options, identity)?;
             charge_for_preparing(&request.items, &options.memory)?;
             if let Some(name) = &request.model {
                 let is_allowed = |name: &str, bases: &[String]| identity.models.allows_adapter(name, bases.iter());
                 cluster.provide_adapter(name, &is_allowed, &mut options).await.map_err(ApiError::of_model)?;
             }
-            restrict_to_key(&mut request, identity, &options.pin, cluster)?;
+            restrict_to_key(&mut request, identity, cluster)?;
             let reservation = Arc::new(reserve_requests(&request, identity)?);
             options.reservation = Some(reservation.clone());
 
@@ -145,9 +144,19 @@ impl RequestService {
         Ok(answer)
     }
 
-    /// Finds a model among those that the caller may use.
-    pub fn resolve(&self, identity: &Identity, name: Option<&str>) -> Result<ResolvedModel, ApiError> {
-        identity.models.resolve(&*self.cluster, name)
+    /// Finds a model among those that the caller may use, in the version that `options` ask for.
+    pub fn resolve(
+        &self,
+        identity: &Identity,
+        name: Option<&str>,
+        options: &SubmitOptions,
+    ) -> Result<ResolvedModel, ApiError> {
+        check_pins(options, identity)?;
+        let cluster = &*self.cluster;
+        let name = identity.models.choose(cluster, name)?;
+        let model = cluster.resolve_version(name.as_deref(), options).map_err(ApiError::of_model)?;
+        identity.models.check_allowed(cluster, name.as_deref(), &model)?;
+        Ok(model)
     }
 
     /// Tells how the model marks reasoning and tool calls, taking flags and replaced templates into account.
@@ -160,10 +169,11 @@ impl RequestService {
         &'a self,
         identity: &'a Identity,
         name: Option<&str>,
+        options: &SubmitOptions,
         prompts: usize,
         memory: &'a Charge,
     ) -> Result<Conversion<'a>, ApiError> {
-        let model = Arc::new(self.resolve(identity, name)?);
+        let model = Arc::new(self.resolve(identity, name, options)?);
         let reservation = identity.quota.admit(prompts as u64, Instant::now()).map_err(ApiError::from);
         let reservation = reservation.inspect_err(|error| self.count_rejection(identity, error, None, name))?;
         Ok(Conversion { model, preparer: &self.preparer, tenant: &identity.tenant, memory, _reservation: reservation })

@@ -91,6 +91,10 @@ impl ClusterApi for ClusterAdapter {
         Ok(self.describe(self.cluster.resolve(name)?))
     }
 
+    fn resolve_version(&self, name: Option<&str>, options: &SubmitOptions) -> Result<ResolvedModel, Refusal> {
+        Ok(self.describe(self.cluster.resolve_version(name, options)?))
+    }
+
     fn base_of(&self, name: Option<&str>) -> Option<String> {
         self.cluster.base_of(name)
     }

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::fs;
 
-use baton_tests::{Answer, Ask, Cluster, Host, Model, Program, Reply, Router, Worker, prompt, until};
+use baton_tests::{Answer, Ask, Client, Cluster, Host, Model, Program, Reply, Router, Worker, prompt, until};
 use baton_wire::v1::admin_client::AdminClient;
 use baton_wire::v1::{ChangeRolloutRequest, GetModelInfoRequest, GetRolloutsRequest, change_rollout_request::Step};
 use futures::future::join_all;
@@ -46,9 +46,32 @@ fn version_of(reply: &Reply) -> String {
     version.to_owned()
 }
 
+async fn post_with(client: &Client, path: &str, header: &str, value: &str, body: &Value) -> Reply {
+    Reply::read(client.request(Method::POST, path).header(header, value).json(body).send().await.unwrap()).await
+}
+
 async fn chat_with(router: &Router, header: &str, value: &str, conversation: usize) -> Reply {
-    let request = router.request(Method::POST, CHAT).header(header, value).json(&chat(conversation));
-    Reply::read(request.send().await.unwrap()).await
+    post_with(router, CHAT, header, value, &chat(conversation)).await
+}
+
+/// `v1` must be stable, and `v2` held on the worker `held_worker`.
+async fn conversions_follow_the_headers(router: &Router, held_worker: &str) {
+    for (header, value, version) in
+        [("x-baton-session", "one", 1), ("x-baton-version", "v2", 2), ("x-baton-worker", held_worker, 2)]
+    {
+        assert_eq!(post_with(router, "/tokenize", header, value, &chat(0)).await.ok()["count"], version);
+        let counted = post_with(router, "/v1/messages/count_tokens", header, value, &chat(0)).await;
+        assert_eq!(counted.ok()["input_tokens"], version);
+        let info = router.request(Method::GET, "/model_info").header(header, value).send().await.unwrap();
+        assert_eq!(Reply::read(info).await.ok()["weight_version"], format!("v{version}"));
+        let mut call = tonic::Request::new(GetModelInfoRequest::default());
+        call.metadata_mut().insert(header, value.parse().unwrap());
+        let info = router.grpc.clone().get_model_info(call).await.unwrap().into_inner();
+        assert_eq!(info.weight_version, format!("v{version}"));
+    }
+    for (header, status) in [("x-baton-version", 503), ("x-baton-worker", 400)] {
+        assert_eq!(post_with(router, "/detokenize", header, "v3", &json!({"tokens": [30]})).await.status, status);
+    }
 }
 
 /// Checks that the routers give each conversation the same version, and lists those that got `v2`.
@@ -89,6 +112,7 @@ async fn a_canary_is_tried_promoted_and_rolled_back_on_every_router() {
     assert_eq!(version_of(&chat_with(router, "x-baton-version", "v2", 0).await), "v2");
     assert_eq!(version_of(&chat_with(router, "x-baton-worker", &router.id_of(&new).await, 0).await), "v2");
     assert_eq!(chat_with(router, "x-baton-version", "v3", 0).await.status, 503);
+    conversions_follow_the_headers(router, &router.id_of(&new).await).await;
     let status = baton(Program::baton("status").arg(&router.url), true).await;
     assert!(status.contains("its version is held") && status.contains("stable 100% 1"), "{status}");
     let held = router.get(ROLLOUT).await.ok()["rollouts"][0].clone();

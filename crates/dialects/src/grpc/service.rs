@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_request::{Answer, ApiError, Delivery, limits};
+use baton_request::{Answer, ApiError, Delivery, SubmitOptions, limits};
 use baton_wire::v1;
 use baton_wire::v1::inference_server::Inference;
 use futures::StreamExt;
@@ -17,6 +17,7 @@ use super::request::{call_identity, call_memory};
 use super::stream::GenerateResponses;
 use super::{info, reply, request};
 use crate::api::Api;
+use crate::caller::version_options;
 
 /// Each call's extensions must hold the caller's `Arc<Identity>` and a `Charge`.
 pub struct InferenceService(pub Arc<Api>);
@@ -28,6 +29,10 @@ fn respond<T>(message: T, bytes: usize) -> GrpcResult<T> {
         response.extensions_mut().insert(LargeReply);
     }
     Ok(response)
+}
+
+fn call_version<T>(call: &Request<T>) -> Result<SubmitOptions, Status> {
+    version_options(call.metadata().as_ref()).map_err(grpc_status)
 }
 
 impl InferenceService {
@@ -101,7 +106,7 @@ impl Inference for InferenceService {
     }
 
     async fn get_model_info(&self, call: Request<v1::GetModelInfoRequest>) -> GrpcResult<v1::ModelInfo> {
-        let model = self.0.requests.resolve(&call_identity(&call), Some(&call.get_ref().model));
+        let model = self.0.requests.resolve(&call_identity(&call), Some(&call.get_ref().model), &call_version(&call)?);
         Ok(Response::new(info::model_info(&model.map_err(grpc_status)?)))
     }
 
@@ -111,11 +116,11 @@ impl Inference for InferenceService {
     }
 
     async fn tokenize(&self, call: Request<v1::TokenizeRequest>) -> GrpcResult<v1::TokenizeResponse> {
-        let (identity, memory) = (call_identity(&call), call_memory(&call));
+        let (identity, memory, options) = (call_identity(&call), call_memory(&call), call_version(&call)?);
         let mut message = call.into_inner();
         let (bytes, is_chat) = (message.encoded_len(), !message.chat.is_empty());
         let prompt = request::tokenizable(&mut message, &memory).map_err(grpc_status)?;
-        let conversion = self.0.requests.begin_conversion(&identity, Some(&message.model), 1, &memory);
+        let conversion = self.0.requests.begin_conversion(&identity, Some(&message.model), &options, 1, &memory);
         let conversion = conversion.map_err(grpc_status)?;
         let ids = conversion.tokenize(vec![prompt], message.add_special_tokens, bytes).await;
         let spell =
@@ -125,17 +130,18 @@ impl Inference for InferenceService {
     }
 
     async fn detokenize(&self, call: Request<v1::DetokenizeRequest>) -> GrpcResult<v1::DetokenizeResponse> {
-        let (identity, memory) = (call_identity(&call), call_memory(&call));
+        let (identity, memory, options) = (call_identity(&call), call_memory(&call), call_version(&call)?);
         let v1::DetokenizeRequest { token_ids, model, skip_special_tokens } = call.into_inner();
-        let conversion = self.0.requests.begin_conversion(&identity, Some(&model), 1, &memory).map_err(grpc_status)?;
+        let conversion =
+            self.0.requests.begin_conversion(&identity, Some(&model), &options, 1, &memory).map_err(grpc_status)?;
         let text =
             conversion.detokenize(token_ids.len(), move |it| it.decode("token_ids", &token_ids, skip_special_tokens));
         Ok(Response::new(v1::DetokenizeResponse { text: text.await.map_err(grpc_status)? }))
     }
 
     async fn get_tokenizer(&self, call: Request<v1::GetTokenizerRequest>) -> GrpcResult<Self::GetTokenizerStream> {
-        let (identity, memory) = (call_identity(&call), call_memory(&call));
-        let conversion = self.0.requests.begin_conversion(&identity, Some(&call.get_ref().model), 1, &memory);
+        let (identity, memory, options) = (call_identity(&call), call_memory(&call), call_version(&call)?);
+        let conversion = self.0.requests.begin_conversion(&identity, Some(&call.get_ref().model), &options, 1, &memory);
         // The files are given even under `--tokens-only`, whose clients need them most.
         let files = conversion.map_err(grpc_status)?.model.text.files.clone();
         if !files.has_tokenizer() {

@@ -4,6 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
+use axum::http::HeaderMap;
 use axum::{Extension, Json};
 use baton_request::{ApiError, ResolvedModel};
 use schemars::JsonSchema;
@@ -11,6 +12,7 @@ use serde::Serialize;
 
 use super::options::unix_time;
 use crate::api::Api;
+use crate::caller::version_options;
 use crate::http::{HttpResult, Identified};
 
 static FIRST_LISTED: LazyLock<u64> = LazyLock::new(unix_time);
@@ -72,12 +74,13 @@ pub async fn list(State(api): State<Arc<Api>>, Extension(identity): Identified) 
 pub async fn retrieve(
     State(api): State<Arc<Api>>,
     Extension(identity): Identified,
+    headers: HeaderMap,
     name: Result<Path<String>, PathRejection>,
 ) -> HttpResult<Json<ModelEntry>> {
     let Path(name) = name.map_err(|rejection| ApiError::invalid("model", rejection))?;
     if api.requests.cluster.absent_models().contains(&name) && identity.models.lists(&name) {
         return Ok(Json(ModelEntry::absent(name)));
     }
-    let entry = ModelEntry::of(&api.requests.resolve(&identity, Some(&name))?);
+    let entry = ModelEntry::of(&api.requests.resolve(&identity, Some(&name), &version_options(&headers)?)?);
     Ok(Json(ModelEntry { id: name, ..entry }))
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::State;
-use axum::http::Uri;
+use axum::http::{HeaderMap, Uri};
 use axum::{Extension, Json};
 use baton_protocol::ModelTask;
 use baton_text::Formats;
@@ -11,6 +11,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::api::Api;
+use crate::caller::version_options;
 use crate::http::{HttpResult, Identified, named_model};
 
 #[derive(Serialize, JsonSchema)]
@@ -22,7 +23,7 @@ pub struct SglangModelInfo {
     is_generation: bool,
     /// Always null: the model's own generation config applies.
     preferred_sampling_params: (),
-    /// The name of the version that gets most requests.
+    /// The name of the version that the headers ask for, or else of the one that gets most requests.
     weight_version: String,
     model_type: String,
     architectures: Vec<String>,
@@ -53,9 +54,10 @@ struct InternalState {}
 pub async fn model_info(
     State(api): State<Arc<Api>>,
     Extension(identity): Identified,
+    headers: HeaderMap,
     uri: Uri,
 ) -> HttpResult<Json<SglangModelInfo>> {
-    let model = api.requests.resolve(&identity, named_model(&uri)?.as_deref())?;
+    let model = api.requests.resolve(&identity, named_model(&uri)?.as_deref(), &version_options(&headers)?)?;
     let info = &model.info;
     let Formats { reasoning, tools } = api.requests.formats(&model);
     Ok(Json(SglangModelInfo {
@@ -75,8 +77,13 @@ pub async fn model_info(
     }))
 }
 
-pub async fn server_info(api: State<Arc<Api>>, identity: Identified, uri: Uri) -> HttpResult<Json<ServerInfo>> {
-    let Json(model) = model_info(api, identity, uri).await?;
+pub async fn server_info(
+    api: State<Arc<Api>>,
+    identity: Identified,
+    headers: HeaderMap,
+    uri: Uri,
+) -> HttpResult<Json<ServerInfo>> {
+    let Json(model) = model_info(api, identity, headers, uri).await?;
     Ok(Json(ServerInfo {
         version: env!("CARGO_PKG_VERSION"),
         disaggregation_mode: "null",

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::Extension;
 use axum::extract::State;
+use axum::http::HeaderMap;
 use axum::response::Response;
 use baton_request::{ApiError, OneOrMany, Prompt, check_batch};
 use schemars::JsonSchema;
@@ -11,6 +12,7 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use crate::api::Api;
+use crate::caller::version_options;
 use crate::http::{HttpResult, Identified, RequestBody, read_fields};
 use crate::json::{JsonDocument, LazyList, Prompts};
 use crate::openai::conversation::read_conversation;
@@ -69,12 +71,14 @@ fn read_prompts(document: JsonDocument) -> Result<(OneOrMany<Prompt>, TokenizeFi
 pub async fn tokenize(
     State(api): State<Arc<Api>>,
     Extension(identity): Identified,
+    headers: HeaderMap,
     body: RequestBody,
 ) -> HttpResult<Response> {
     let (bytes, memory) = (body.size(), body.memory.clone());
     let (prompts, fields) = body.parse(&api, read_prompts).await?;
     let (count, is_batch) = (prompts.as_slice().len(), matches!(prompts, OneOrMany::Many(_)));
-    let conversion = api.requests.begin_conversion(&identity, fields.model.as_deref(), count, &memory)?;
+    let options = version_options(&headers)?;
+    let conversion = api.requests.begin_conversion(&identity, fields.model.as_deref(), &options, count, &memory)?;
     let mut ids = conversion.tokenize(prompts.into_vec(), fields.add_special_tokens, bytes).await?;
     let tokens = if is_batch { OneOrMany::Many(ids) } else { OneOrMany::One(ids.remove(0)) };
     let (max_model_len, tokenizer) = (conversion.model.max_length, conversion.model.tokenizer_for("prompt")?.clone());
@@ -91,13 +95,15 @@ pub async fn tokenize(
 pub async fn detokenize(
     State(api): State<Arc<Api>>,
     Extension(identity): Identified,
+    headers: HeaderMap,
     body: RequestBody,
 ) -> HttpResult<Response> {
     let (bytes, memory) = (body.size(), body.memory.clone());
     let fields: DetokenizeFields = read_fields(&api, body).await?;
     let count = fields.tokens.0.as_slice().len();
     check_batch(count).map_err(|error| error.at("tokens"))?;
-    let conversion = api.requests.begin_conversion(&identity, fields.model.as_deref(), count, &memory)?;
+    let options = version_options(&headers)?;
+    let conversion = api.requests.begin_conversion(&identity, fields.model.as_deref(), &options, count, &memory)?;
     // A body cannot hold more ids than it has bytes.
     let reply = conversion.detokenize(bytes, move |detokenizer| {
         let decode = |skip_by_default| {

@@ -129,6 +129,18 @@ impl Catalog {
         }
     }
 
+    /// Resolves the name for a call that reaches no worker. Unless `options` ask for a version, it gets the leading one.
+    pub fn resolve_version(&self, name: Option<&str>, options: &SubmitOptions) -> Result<ServedModel, Refusal> {
+        if options.version.is_none() && options.pin.is_empty() && options.affinity.is_none() {
+            return self.resolve(name);
+        }
+        let is_unknown = |id: &&String| self.sets.members().iter().all(|member| member.worker.info.id != **id);
+        if let Some(id) = options.pin.iter().find(is_unknown) {
+            return Err(Refusal::Invalid { field: Some("worker"), message: format!("no worker has the id `{id}`") });
+        }
+        self.choose(name, options).unwrap_or_else(|| self.resolve(name))
+    }
+
     /// Gives the served name of the model that an admin call is about, which need not have a worker.
     pub fn base_model(&self, name: Option<&str>) -> Result<String, Refusal> {
         let name = name.filter(|name| !name.is_empty());

@@ -189,6 +189,11 @@ impl Cluster {
         self.catalog.resolve(name)
     }
 
+    /// Resolves the name for a call that reaches no worker, in the version that `options` ask for.
+    pub fn resolve_version(&self, name: Option<&str>, options: &SubmitOptions) -> Result<ServedModel, Refusal> {
+        self.catalog.resolve_version(name, options)
+    }
+
     /// Gives the base model that a request for `name` needs workers of, if that is known.
     pub fn base_of(&self, name: Option<&str>) -> Option<String> {
         self.catalog.base_of(name)
