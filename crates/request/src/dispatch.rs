@@ -21,6 +21,7 @@ use crate::identity::{Access, Identity};
 use crate::memory::{Charge, MemoryBudget};
 use crate::model::ResolvedModel;
 use crate::prepare::{Preparer, charge_for_preparing, prepare_jobs};
+use crate::quota::QuotaReservation;
 use crate::request::{Delivery, Request};
 use crate::sandbox::SandboxArgs;
 use crate::submit_options::SubmitOptions;
@@ -70,25 +71,28 @@ impl RequestService {
             && self.cluster.has_unlike_versions();
         let spare = may_need_spare.then(|| Box::new((request.clone(), options.clone())));
         options.has_spare = spare.is_some();
-        let mut answer = self.dispatch_once(request, identity, options, bytes).await?;
+        let mut reserved = None;
+        let mut answer = self.dispatch_once(request, identity, options, bytes, &mut reserved).await?;
         let Some(spare) = spare else { return Ok(answer) };
         let payment = answer.memory.spend_until_dropped(bytes)?;
         match answer.admitted().await {
             Err(error) if error.kind == ErrorKind::Unavailable && self.cluster.has_left(&answer.model) => {
                 drop((answer, payment));
                 let (request, options) = *spare;
-                Box::pin(self.dispatch_once(request, identity, options, bytes)).await
+                Box::pin(self.dispatch_once(request, identity, options, bytes, &mut reserved)).await
             }
             admitted => admitted.map(|()| answer),
         }
     }
 
+    /// `reserved` carries the key's reservation from one try to the next, so that the request counts once.
     async fn dispatch_once(
         &self,
         mut request: Request,
         identity: &Identity,
         mut options: SubmitOptions,
         bytes: usize,
+        reserved: &mut Option<Arc<QuotaReservation>>,
     ) -> Result<Answer, ApiError> {
         let (cluster, delivery) = (&*self.cluster, request.delivery);
         let (first_id, given_name) = (request.items.first().map(|item| item.id.clone()), request.model.clone());
@@ -101,7 +105,11 @@ impl RequestService {
                 cluster.provide_adapter(name, &is_allowed, &mut options).await.map_err(ApiError::of_model)?;
             }
             restrict_to_key(&mut request, identity, cluster)?;
-            let reservation = Arc::new(reserve_requests(&request, identity)?);
+            let reservation = match reserved.take() {
+                Some(earlier) => earlier,
+                None => Arc::new(reserve_requests(&request, identity)?),
+            };
+            *reserved = Some(reservation.clone());
             options.reservation = Some(reservation.clone());
 
             // Validate each prompt into a job, against the model that will run it.

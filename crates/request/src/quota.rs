@@ -178,16 +178,17 @@ pub struct QuotaReservation {
 }
 
 impl QuotaReservation {
-    /// Reserves tokens. If they are refused, the call's requests are given back too, so that they do not count against
-    /// its retry.
+    /// Reserves tokens, in place of any that were reserved before. If they are refused, the call's requests are given
+    /// back too, so that they do not count against its retry.
     pub fn reserve(&self, tokens: u64, now: Instant) -> Result<(), QuotaExceeded> {
         let mut state = self.quota.at(now);
+        state.tokens.reserved -= self.tokens.swap(0, Relaxed);
         if let Err(exceeded) = state.tokens.check(QuotaLimit::Tokens, tokens) {
             state.requests.spent = (state.requests.spent - self.requests as f64).max(0.0);
             return Err(exceeded);
         }
         state.tokens.reserved += tokens;
-        self.tokens.fetch_add(tokens, Relaxed);
+        self.tokens.store(tokens, Relaxed);
         Ok(())
     }
 
@@ -236,6 +237,7 @@ mod tests {
         let (quota, at) = quota(limits);
         let remaining = |seconds| quota.standing(at(seconds)).map(|standing| standing.unwrap().remaining);
         let long = quota.admit(1, at(0)).unwrap();
+        long.reserve(400, at(0)).unwrap();
         long.reserve(500, at(0)).unwrap();
         assert_eq!(quota.admit(1, at(600)).unwrap().reserve(101, at(600)).unwrap_err().limit, QuotaLimit::Tokens);
         long.spend(200, at(600));

@@ -10,6 +10,7 @@ use futures::future::join_all;
 use reqwest::Method;
 use rustix::process::Signal;
 use serde_json::{Value, json};
+use tempfile::NamedTempFile;
 use tonic::Code;
 
 use crate::workload::Workload;
@@ -270,17 +271,29 @@ async fn when_a_version_is_gone_its_streams_say_so_and_its_queue_is_prepared_ane
     shows(router, &new, "standby").await;
     assert_eq!(router.post(CHAT, &chat(0)).await.headers["x-baton-version"].as_bytes(), "früh".as_bytes());
 
+    // A key with one request a minute would be refused if the second preparation counted too.
+    let keys = NamedTempFile::new().unwrap();
+    let entries = "- {name: ops, key: secret-ops, admin: true}\n- {name: a, key: secret-team, requests_per_minute: 1}";
+    fs::write(&keys, entries).unwrap();
+    let mut other = cluster.another_router(&["--keys", keys.path().to_str().unwrap()]).await;
+    other.client = other.with_key("secret-ops");
+    other.sees(&old).await;
+    shows(&other, &new, "standby").await;
+    let team = other.with_key("secret-team");
+    assert_eq!(post_with(&team, "/tokenize", "x-baton-version", "v2", &chat(0)).await.status, 403);
+
     let begin = async {
         let mut stream = router.open(&Ask::new(prompt(1, 20)).tokens(2000)).await;
         stream.read(2).await;
         stream
     };
     let (stream, body) = (old.crawl(begin).await, chat(0));
-    let (queued, ()) = tokio::join!(router.post(CHAT, &body), async {
-        old.crawl(until("a second request", async || router.metric("baton_requests_open").await == 2.0)).await;
+    let open = async |router: &Router| router.metric("baton_requests_open").await;
+    let (queued, limited, ()) = tokio::join!(router.post(CHAT, &body), team.post(CHAT, &body), async {
+        old.crawl(until("two more requests", async || open(router).await + open(&other).await == 3.0)).await;
         old.kill();
     });
-    assert_eq!(version_of(&queued), "v2");
+    assert_eq!([version_of(&queued), version_of(&limited)], ["v2"; 2]);
     let error = stream.try_finish().await.unwrap_err();
     assert_eq!(error.code(), Code::Unavailable);
     assert!(error.message().contains("the weights that began this answer (früh) are no longer served"), "{error}");
