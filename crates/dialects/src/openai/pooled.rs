@@ -5,7 +5,7 @@ use baton_text::Truncation;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::options::{Envelope, ReplyOptions};
+use super::options::{Envelope, ReplyOptions, UnsupportedChoiceOutputs};
 use crate::caller::Caller;
 use crate::json::{JsonDocument, refuse_fields};
 
@@ -51,6 +51,7 @@ pub fn read_pooled(
     outputs: OutputsWanted,
 ) -> Result<(Request, ReplyOptions), ApiError> {
     document.read::<UnsupportedPooling>()?;
+    document.read::<UnsupportedChoiceOutputs>()?;
     let fields: PooledFields = document.read()?;
     require!(fields.padding.is_none_or(|kind| kind == "do_not_pad"), "padding", "can only be `do_not_pad`");
     let tokens = fields.truncate_prompt_tokens.or((fields.truncation == Some(true)).then_some(-1));

@@ -29,7 +29,10 @@ pub struct EncodeFields {
     return_prompt_token_ids: Option<bool>,
 }
 
-refuse_fields!(UnsupportedEncoding: embedding_max_tokens, is_cross_encoder_request, return_pooled_hidden_states);
+refuse_fields! {
+    UnsupportedEncoding: embedding_max_tokens, is_cross_encoder_request, return_pooled_hidden_states,
+    return_routed_experts,
+}
 
 /// One prompt's embedding. A batch gets a list of these.
 #[derive(Serialize, JsonSchema)]

@@ -28,7 +28,7 @@ struct ItemFields {
 
 refuse_fields! {
     UnsupportedItems: embed_override_token_id, item_embed_overrides, query_embed_overrides, return_pooled_hidden_states,
-    stream,
+    return_routed_experts, return_weight_versions, stream,
 }
 
 #[derive(Serialize)]

@@ -24,6 +24,16 @@ async fn a_worker_of_an_earlier_release_gets_only_what_it_would_answer_rightly()
     }
     let (status, text) = generate(&served, json!({}), "return_routed_experts").await;
     assert!(status == 400 && text.contains("has no routed experts"), "{text}");
+    for (path, mut body) in [
+        ("/encode", json!({"input_ids": [5]})),
+        ("/v1/embeddings", json!({"input": [5]})),
+        ("/v1/score", json!({"query": [5], "items": [[6]], "label_token_ids": [7]})),
+    ] {
+        body["return_routed_experts"] = true.into();
+        let reply = served.post(path).json(&body).send().await.unwrap();
+        assert_eq!(reply.status(), 400, "{path}");
+        assert!(reply.text().await.unwrap().contains("return_routed_experts"), "{path}");
+    }
     // The flag asks only models that have experts.
     let reply = served.post("/v1/completions").json(&json!({"prompt": [5, 6, 7]})).send().await.unwrap();
     assert_eq!(reply.status(), 200);
