@@ -22,8 +22,7 @@ use baton_request::{
 use baton_routing::{JobEvent, JobSummary, Refusal};
 use baton_text::{Delta, TextFiles};
 use clap::Parser;
-use futures::future::{BoxFuture, ready};
-use futures::{FutureExt, Stream};
+use futures::Stream;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -144,6 +143,7 @@ impl JobStream for ScriptedJob {
     fn cancel_choice(&self, _: u32) {}
 }
 
+#[tonic::async_trait]
 impl ClusterApi for ScriptedCluster {
     fn models(&self) -> Vec<ResolvedModel> {
         Vec::from_iter(self.resolve(None))
@@ -172,8 +172,8 @@ impl ClusterApi for ScriptedCluster {
         None
     }
 
-    fn admit(&self, _: &Request, _: usize, _: &mut SubmitOptions) -> BoxFuture<'_, Result<ResolvedModel, Refusal>> {
-        ready(self.resolve(None)).boxed()
+    async fn admit(&self, _: &Request, _: usize, _: &mut SubmitOptions) -> Result<ResolvedModel, Refusal> {
+        self.resolve(None)
     }
 
     fn submit(&self, model: &ResolvedModel, _: Job, _: SubmitOptions) -> Result<Box<dyn JobStream>, Refusal> {
@@ -194,8 +194,8 @@ impl ClusterApi for ScriptedCluster {
         Ok(Box::new(ScriptedJob(events.into_iter())))
     }
 
-    fn abort(&self, _: AbortTarget) -> BoxFuture<'_, Result<usize, ApiError>> {
-        ready(Ok(0)).boxed()
+    async fn abort(&self, _: AbortTarget<'_>) -> Result<usize, ApiError> {
+        Ok(0)
     }
 
     fn count_rejection(&self, _: Rejection) {}

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use async_trait::async_trait;
 use baton_protocol::{Job, Tenant};
 use baton_routing::{JobEvent, Refusal};
 use futures::Stream;
-use futures::future::BoxFuture;
 
 use crate::error::ApiError;
 use crate::model::ResolvedModel;
@@ -14,6 +14,7 @@ use crate::submit_options::SubmitOptions;
 
 pub type AdapterFilter<'a> = dyn Fn(&str, &[String]) -> bool + Send + Sync + 'a;
 
+#[async_trait]
 pub trait ClusterApi: Send + Sync {
     /// Lists each model that has a worker, followed by its adapters.
     fn models(&self) -> Vec<ResolvedModel>;
@@ -34,23 +35,23 @@ pub trait ClusterApi: Send + Sync {
 
     /// Loads the adapter that `name` means, if the cluster loads adapters on demand and lacks this one. A name that
     /// means none is no error here. `is_allowed` gets an adapter's name and the names of its base model.
-    fn provide_adapter<'a>(
-        &'a self,
-        _name: &'a str,
-        _is_allowed: &'a AdapterFilter<'a>,
-        _options: &'a mut SubmitOptions,
-    ) -> BoxFuture<'a, Result<(), Refusal>> {
-        Box::pin(async { Ok(()) })
+    async fn provide_adapter(
+        &self,
+        _name: &str,
+        _is_allowed: &AdapterFilter<'_>,
+        _options: &mut SubmitOptions,
+    ) -> Result<(), Refusal> {
+        Ok(())
     }
 
     /// Resolves the model of a request of `bytes` bytes. It waits for a worker if `options` allow that, and records in
     /// them how long it waited.
-    fn admit<'a>(
-        &'a self,
-        request: &'a Request,
+    async fn admit(
+        &self,
+        request: &Request,
         bytes: usize,
-        options: &'a mut SubmitOptions,
-    ) -> BoxFuture<'a, Result<ResolvedModel, Refusal>>;
+        options: &mut SubmitOptions,
+    ) -> Result<ResolvedModel, Refusal>;
 
     /// Whether some model has versions that would prepare a request differently.
     fn has_unlike_versions(&self) -> bool {
@@ -66,7 +67,7 @@ pub trait ClusterApi: Send + Sync {
     fn submit(&self, model: &ResolvedModel, job: Job, options: SubmitOptions) -> Result<Box<dyn JobStream>, Refusal>;
 
     /// Ends the jobs that `target` describes, whichever router holds them, and returns how many there were.
-    fn abort<'a>(&'a self, target: AbortTarget<'a>) -> BoxFuture<'a, Result<usize, ApiError>>;
+    async fn abort(&self, target: AbortTarget<'_>) -> Result<usize, ApiError>;
 
     /// Counts a request that was refused before any job of it was submitted.
     fn count_rejection(&self, rejection: Rejection);

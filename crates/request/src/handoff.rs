@@ -1,8 +1,8 @@
 //! A request that a gateway has split into two legs: one router computes the prompts, and another gives the answer.
 
+use async_trait::async_trait;
 use baton_protocol::Job;
 use baton_routing::{HandoffHalf, JobEvent};
-use futures::future::BoxFuture;
 
 use crate::error::ApiError;
 use crate::handoff_asked::{HandoffAsked, HandoffTicket};
@@ -11,16 +11,17 @@ use crate::model::ResolvedModel;
 use crate::submit_options::SubmitOptions;
 
 /// The router implements this if it has `--accept-handoffs`.
+#[async_trait]
 pub trait HandoffApi: Send + Sync {
     /// Issues the ticket of a prefill leg, or claims the prompts of a decode leg.
-    fn begin_leg<'a>(
-        &'a self,
-        asked: &'a HandoffAsked,
-        model: &'a ResolvedModel,
-        jobs: &'a [Job],
-        options: &'a SubmitOptions,
-        heavy_work: &'a HeavyWork,
-    ) -> BoxFuture<'a, Result<HandoffLeg, ApiError>>;
+    async fn begin_leg(
+        &self,
+        asked: &HandoffAsked,
+        model: &ResolvedModel,
+        jobs: &[Job],
+        options: &SubmitOptions,
+        heavy_work: &HeavyWork,
+    ) -> Result<HandoffLeg, ApiError>;
 }
 
 /// The answer holds this for as long as it lasts.

@@ -3,14 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use baton_protocol::Job;
 use baton_request::{
     AbortTarget, AdapterFilter, ApiError, ClusterApi, ErrorKind, JobStream, Rejection, Request, ResolvedModel,
     SubmitOptions, request_affinity,
 };
 use baton_routing::Refusal;
-use futures::FutureExt;
-use futures::future::BoxFuture;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
@@ -78,6 +77,7 @@ pub fn served(model: &ResolvedModel) -> &ServedModel {
     model.handle.downcast_ref().expect("every resolved model comes from `describe`")
 }
 
+#[async_trait]
 impl ClusterApi for ClusterAdapter {
     fn models(&self) -> Vec<ResolvedModel> {
         self.cluster.models().into_iter().map(|model| self.describe(model)).collect()
@@ -99,27 +99,25 @@ impl ClusterApi for ClusterAdapter {
         self.cluster.base_of(name)
     }
 
-    fn provide_adapter<'a>(
-        &'a self,
-        name: &'a str,
-        is_allowed: &'a AdapterFilter<'a>,
-        options: &'a mut SubmitOptions,
-    ) -> BoxFuture<'a, Result<(), Refusal>> {
-        self.cluster.on_demand().provide(name, is_allowed, options).boxed()
+    async fn provide_adapter(
+        &self,
+        name: &str,
+        is_allowed: &AdapterFilter<'_>,
+        options: &mut SubmitOptions,
+    ) -> Result<(), Refusal> {
+        self.cluster.on_demand().provide(name, is_allowed, options).await
     }
 
-    fn admit<'a>(
-        &'a self,
-        request: &'a Request,
+    async fn admit(
+        &self,
+        request: &Request,
         bytes: usize,
-        options: &'a mut SubmitOptions,
-    ) -> BoxFuture<'a, Result<ResolvedModel, Refusal>> {
-        Box::pin(async move {
-            options.affinity = Some(request_affinity(request, options.affinity));
-            let request_ids = &Vec::from_iter(request.items.iter().map(|item| item.id.as_str()));
-            let arrival = Arrival { model: request.model.as_deref(), request_ids, bytes };
-            Ok(self.describe(self.cluster.admit(arrival, options).await?))
-        })
+        options: &mut SubmitOptions,
+    ) -> Result<ResolvedModel, Refusal> {
+        options.affinity = Some(request_affinity(request, options.affinity));
+        let request_ids = &Vec::from_iter(request.items.iter().map(|item| item.id.as_str()));
+        let arrival = Arrival { model: request.model.as_deref(), request_ids, bytes };
+        Ok(self.describe(self.cluster.admit(arrival, options).await?))
     }
 
     fn submit(&self, model: &ResolvedModel, job: Job, options: SubmitOptions) -> Result<Box<dyn JobStream>, Refusal> {
@@ -137,8 +135,8 @@ impl ClusterApi for ClusterAdapter {
         self.cluster.has_left(served(model))
     }
 
-    fn abort<'a>(&'a self, target: AbortTarget<'a>) -> BoxFuture<'a, Result<usize, ApiError>> {
-        self.abort_everywhere(target).boxed()
+    async fn abort(&self, target: AbortTarget<'_>) -> Result<usize, ApiError> {
+        self.abort_everywhere(target).await
     }
 
     fn count_rejection(&self, Rejection { error, tenant, request_id, model, base }: Rejection) {

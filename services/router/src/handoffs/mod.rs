@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 pub use args::HandoffArgs;
+use async_trait::async_trait;
 use baton_protocol::Job;
 use baton_request::{
     ApiError, ErrorKind, HandoffApi, HandoffAsked, HandoffLeg, HandoffTicket, HeavyWork, ResolvedModel, SubmitOptions,
@@ -23,8 +24,6 @@ use baton_wire::internal::TicketClaim;
 use baton_wire::internal::handoff_locator_server::HandoffLocatorServer;
 use baton_wire::internal::ticket_desk_server::TicketDeskServer;
 use baton_wire::{Security, root_cause};
-use futures::FutureExt;
-use futures::future::BoxFuture;
 use locate::{LOCATE_BYTES, Located, Locator, Unlocated, join_address};
 use prefill::{HeldPrompts, PrefillDesk};
 use prometheus_client::metrics::counter::Counter;
@@ -146,25 +145,25 @@ impl Handoffs {
     }
 }
 
+#[async_trait]
 impl HandoffApi for Handoffs {
-    fn begin_leg<'a>(
-        &'a self,
-        asked: &'a HandoffAsked,
-        model: &'a ResolvedModel,
-        jobs: &'a [Job],
-        options: &'a SubmitOptions,
-        heavy_work: &'a HeavyWork,
-    ) -> BoxFuture<'a, Result<HandoffLeg, ApiError>> {
-        let count = |leg: &Result<HandoffLeg, ApiError>| {
-            let outcome = match leg {
-                Ok(HandoffLeg::Prefill(_)) => "issued",
-                Ok(HandoffLeg::Decode { imports, .. }) if imports.is_empty() => "computed",
-                Ok(HandoffLeg::Decode { .. }) => "claimed",
-                Err(_) => "refused",
-            };
-            self.legs.get_or_create(&[("outcome", outcome)]).inc();
+    async fn begin_leg(
+        &self,
+        asked: &HandoffAsked,
+        model: &ResolvedModel,
+        jobs: &[Job],
+        options: &SubmitOptions,
+        heavy_work: &HeavyWork,
+    ) -> Result<HandoffLeg, ApiError> {
+        let leg = self.leg(asked, served(model), jobs, options, heavy_work).await;
+        let outcome = match &leg {
+            Ok(HandoffLeg::Prefill(_)) => "issued",
+            Ok(HandoffLeg::Decode { imports, .. }) if imports.is_empty() => "computed",
+            Ok(HandoffLeg::Decode { .. }) => "claimed",
+            Err(_) => "refused",
         };
-        self.leg(asked, served(model), jobs, options, heavy_work).inspect(count).boxed()
+        self.legs.get_or_create(&[("outcome", outcome)]).inc();
+        leg
     }
 }
 

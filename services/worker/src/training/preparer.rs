@@ -7,6 +7,7 @@ use std::time::Duration;
 use baton_engine::WeightUpdater;
 use baton_text::TextFiles;
 use tokio::sync::watch;
+use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::folder::WeightsFolder;
@@ -105,13 +106,13 @@ impl CheckpointReader {
         };
         let (folder, spool, WantedCheckpoint { path, digest }) =
             (self.folder.clone(), self.spool.clone(), wanted.clone());
-        let prepared = blocking(move || {
+        let prepared = spawn_blocking(move || {
             let Some(spool) = spool else { return prepare(&folder.locate(&path)?) };
             let copy = spool.provide(&path, Some(&*digest).filter(|digest| !digest.is_empty()));
             let copy = copy.map_err(|error| format!("{error:#}"))?;
             prepare(&copy.folder)
         });
-        let prepared = prepared.await?;
+        let prepared = prepared.await.map_err(|_| "the worker failed on this checkpoint")??;
         if !wanted.digest.is_empty() && prepared.digest != wanted.digest {
             self.discard().await;
             return Err(format!("the files in {:?} have changed since the update", wanted.path));
@@ -121,10 +122,6 @@ impl CheckpointReader {
 
     async fn discard(&self) {
         let updater = self.updater.clone();
-        let _ = tokio::task::spawn_blocking(move || updater.discard()).await;
+        let _ = spawn_blocking(move || updater.discard()).await;
     }
-}
-
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T, String> + Send + 'static) -> Result<T, String> {
-    tokio::task::spawn_blocking(work).await.map_err(|_| "the worker failed on this checkpoint")?
 }
