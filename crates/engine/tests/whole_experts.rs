@@ -201,6 +201,8 @@ fn cuda_ranks_trade_shared_rows_and_go_through_the_host_if_they_share_a_gpu() {
     let (options, model, step) = (crate::cuda::options(), dictated(), prompt(3..9, true));
     let gpus = baton_cuda::probe().unwrap().gpus.len();
     let expected = Driver::load(model.path(), &options).unwrap().step(&step).unwrap();
-    let mut driver = group(model.path(), &options, (gpus + 1).min(8), 1, Spread::Sequences { spares: 0 }).unwrap();
-    assert!(driver.step(&step).unwrap() == expected);
+    for (ranks, spread) in [2, (gpus + 1).min(8)].into_iter().zip(both_spreads(0)) {
+        let mut driver = group(model.path(), &options, ranks, 1, spread).unwrap();
+        assert!(driver.step(&step).unwrap() == expected, "{spread:?}");
+    }
 }

@@ -21,7 +21,7 @@ use crate::loader::{LoadSummary, WeightLoader};
 use crate::lora::{LARGEST_RANK, LoraSet, LoraWeights};
 use crate::outputs::{OutputOrder, WantedOutputs, with_rows};
 use crate::scratch::{ScratchBuffer, ScratchSlot};
-use crate::spread::{ExpertTable, ExpertWork, WholeExperts};
+use crate::spread::{ExpertWork, HeldExperts, WholeExperts};
 use crate::{Checkpoint, Collective, Error, Result, Shard, Slice};
 
 /// Logits are computed for this many rows at a time, which bounds their memory.
@@ -160,7 +160,7 @@ impl LoadedModel {
         Ok(Self {
             parts: PassParts {
                 links: ShardLinks::new(plan.shard),
-                experts: ExpertTable::new(plan.shard.experts, summary.experts),
+                experts: HeldExperts::new(plan.shard.experts, summary.experts),
                 scratch: summary.scratch.allocate(backend)?,
                 low_rank,
                 progress: backend.progress(),

@@ -8,13 +8,13 @@ use baton_kernels::{Backend, MatrixId};
 use super::ShardLinks;
 use crate::Result;
 use crate::shard::{ExpertShare, owner};
-use crate::spread::{ExpertCopy, ExpertTable, SpreadLayer};
+use crate::spread::{ExpertCopy, HeldExperts, SpreadLayer};
 
 /// After one step, a rank sends at most this much and receives at most this much.
 const PIECE_BYTES: usize = 4 << 20;
 
 /// Allocates the spares that are missing. Each is packed like the rank's first expert.
-pub fn allocate_spares(backend: &mut dyn Backend, table: &mut ExpertTable) -> Result<()> {
+pub fn allocate_spares(backend: &mut dyn Backend, table: &mut HeldExperts) -> Result<()> {
     for layer in &mut table.layers {
         for (spares, own) in layer.spares.iter_mut().zip(&layer.own.projections) {
             while spares.len() < table.share.spares {
@@ -25,14 +25,14 @@ pub fn allocate_spares(backend: &mut dyn Backend, table: &mut ExpertTable) -> Re
     Ok(())
 }
 
-pub fn free_spares(backend: &mut dyn Backend, table: &mut ExpertTable) {
+pub fn free_spares(backend: &mut dyn Backend, table: &mut HeldExperts) {
     for spares in table.layers.iter_mut().flat_map(|layer| &mut layer.spares) {
         spares.drain(..).for_each(|spare| backend.free_matrix(spare));
     }
 }
 
 /// Does the next bounded piece of the work. Every rank of the stage must call it after every step.
-pub fn advance(backend: &mut dyn Backend, links: &mut ShardLinks, table: &mut ExpertTable) -> Result<()> {
+pub fn advance(backend: &mut dyn Backend, links: &mut ShardLinks, table: &mut HeldExperts) -> Result<()> {
     if table.share.spares == 0 || table.layers.is_empty() {
         return Ok(());
     }
@@ -68,7 +68,7 @@ fn is_packed_alike(backend: &dyn Backend, links: &mut ShardLinks, layer: &Spread
     Ok(links.gather_on_host(&own)?.chunks(own.len()).all(|theirs| theirs == [2, own[1]]))
 }
 
-fn move_piece(backend: &mut dyn Backend, links: &mut ShardLinks, table: &mut ExpertTable) -> Result<()> {
+fn move_piece(backend: &mut dyn Backend, links: &mut ShardLinks, table: &mut HeldExperts) -> Result<()> {
     let (queue, ExpertShare { rank, ranks, .. }) = (&mut table.queue, table.share);
     let layer = &mut table.layers[queue.layer];
     let (count, home) = (layer.own.count, layer.placement.home(rank));

@@ -12,7 +12,7 @@ use crate::loader::Linear;
 use crate::lora::LoraWeights;
 use crate::scratch::{ModelScratch, ScratchBuffer};
 use crate::shard::share;
-use crate::spread::ExpertTable;
+use crate::spread::HeldExperts;
 
 /// What a block does with the values already in its output.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,7 +25,7 @@ pub enum WriteMode {
 /// What all of a model's passes work with.
 pub struct PassParts {
     pub links: ShardLinks,
-    pub experts: ExpertTable,
+    pub experts: HeldExperts,
     pub scratch: ModelScratch,
     pub progress: Arc<AtomicU64>,
     pub low_rank: ScratchBuffer,
@@ -42,7 +42,7 @@ impl PassParts {
 pub struct ForwardPass<'a> {
     pub backend: &'a mut dyn Backend,
     pub links: &'a mut ShardLinks,
-    pub experts: &'a mut ExpertTable,
+    pub experts: &'a mut HeldExperts,
     pub scratch: &'a ModelScratch,
     pub progress: &'a AtomicU64,
     /// Holds the output of an adapter's first factor.

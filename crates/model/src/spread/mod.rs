@@ -7,5 +7,5 @@ mod table;
 mod traffic;
 
 pub use placement::ExpertCopy;
-pub use table::{ExpertBuffers, ExpertMatrices, ExpertTable, ExpertWork, SpreadLayer, WholeExperts};
+pub use table::{ExpertBuffers, ExpertMatrices, ExpertWork, HeldExperts, SpreadLayer, WholeExperts};
 pub use traffic::{SlotRun, rounds};

@@ -87,14 +87,14 @@ pub struct CopyQueue {
 }
 
 /// It has no layers if experts are sliced.
-pub struct ExpertTable {
+pub struct HeldExperts {
     pub share: ExpertShare,
     pub layers: Vec<SpreadLayer>,
     pub queue: CopyQueue,
     pub work: ExpertWork,
 }
 
-impl ExpertTable {
+impl HeldExperts {
     pub fn new(share: Option<ExpertShare>, experts: Vec<WholeExperts>) -> Self {
         let share = share.unwrap_or(ExpertShare { rank: 0, ranks: 1, spares: 0 });
         let layer = |own: WholeExperts| SpreadLayer {
