@@ -42,7 +42,6 @@ fn a_dropped_setting_fails_the_comparison() {
         ("qwen4_exp", json!({"eos_token_id": 8})),
         ("qwen4_exp", json!({"norm_topk_prob": false})),
         ("qwen4_vision", json!({"output_gate_type": "sigmoid"})),
-        ("qwen4_vision", json!({"indexer_budget": 255})),
         ("glm5_next", json!({"index_topk": 12})),
         ("glm5_next", json!({"hc_sinkhorn_iters": 1})),
         ("glm5_next", json!({"hc_eps": 0.1})),

@@ -117,11 +117,11 @@ FAMILIES = {
         publish=publish_qwen4,
         generated=GENERATED,
     ),
-    # Blocks of three tokens begin all over an image's grid.
+    # An image's tokens cannot be picked to avoid near ties, so the index chooses all keys.
     "qwen4_vision": Fixture(
         "qwen4",
         wrapper(
-            QWEN4 | layers("rArA") | {"intermediate_size": 8, "indexer_budget": 30, "indexer_compress_ratio": 3},
+            QWEN4 | layers("rArA") | {"intermediate_size": 8, "indexer_budget": 255, "indexer_compress_ratio": 3},
             QWEN3_TOWER | {"depth": 1, "hidden_size": 16},
             mrope_section=[2, 1, 1],
             partial_rotary_factor=0.5,

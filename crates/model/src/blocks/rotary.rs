@@ -223,6 +223,21 @@ impl RotaryTable {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::{AttentionConfig, ConfigFields};
+
+    #[test]
+    fn a_pooled_key_turns_as_its_first_token_does_within_an_image() {
+        let settings = r#"{"hidden_size": 4, "num_attention_heads": 1, "rope_theta": 30, "partial_rotary_factor": 1}"#;
+        let fields = ConfigFields::new("test", serde_json::from_str(settings).unwrap());
+        let mut rope = AttentionConfig::read(&fields).unwrap().rope.unwrap();
+        rope.axes = vec![1, 2];
+        let grids = vec![ImageGrid { start: 1, columns: 3, rows: 2, time: None }];
+        let chunks = vec![Chunk { tokens: vec![0; 3], start: 4, grids, ..Chunk::default() }];
+        let (table, step) = (RotaryTable::new(rope), Step { chunks, ..Step::default() });
+        let rows = OtherRows::PoolStart { block: 3 }.of(&table, &TokenPosition::of_step(&step), &step.chunks);
+        let (unturned, first) = (vec![1.0, 1.0, 0.0, 0.0], TokenPosition { index: 3, axes: [1, 1, 3] });
+        assert_eq!(rows, [unturned.clone(), table.rows(&[first]), unturned].concat());
+    }
 
     #[test]
     fn each_image_takes_as_many_positions_as_its_longer_side() {
