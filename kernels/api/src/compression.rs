@@ -8,7 +8,7 @@ use std::ops::Range;
 use baton_kv::{KvType, PageLayout};
 
 use crate::tile::PAGE_TOKENS;
-use crate::{Attention, KvHeads, KvPlace, Result, View, require};
+use crate::{KvHeads, KvPlace, Result, View, require};
 
 /// Where a layer's tails lie. They are bfloat16 whatever the KV type. One slot's cells, taken from group to group,
 /// count as one row of columns for each token.
@@ -144,19 +144,5 @@ impl EntryReach {
     #[inline(always)]
     pub fn keys(self, position: usize) -> usize {
         self.entries(position) + self.window.min(position + 1)
-    }
-}
-
-impl Entries {
-    /// Checks the entries of an attention whose window has the heads `kv`, in a step of `rows` rows.
-    pub fn check(&self, attention: &Attention, kv: &KvHeads, heads: &EntryHeads, rows: usize) -> Result<EntryReach> {
-        let Attention { window, skipped_keys, bidirectional, chosen, .. } = *attention;
-        let is_plain = skipped_keys == 0 && !bidirectional && chosen.is_none();
-        require!(is_plain && window.is_some(), "entries need a window, and no other limit on its keys");
-        require!(kv.layout == heads.kv.layout, "{self:?} are not like the keys of their window");
-        let fits = self.chosen.is_none_or(|it| it.rows == rows && it.columns > 0 && !it.is_bf16);
-        require!(fits, "{self:?} does not fit {rows} rows");
-        let top = self.chosen.map_or(usize::MAX, |chosen| chosen.columns);
-        Ok(EntryReach { ratio: self.ratio, top, window: window.unwrap_or(0) })
     }
 }

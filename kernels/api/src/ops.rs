@@ -2,7 +2,7 @@
 
 use baton_kv::KvType;
 
-use crate::{ChosenKeys, Entries, KvHeads, KvPlace, Result, View, require};
+use crate::{ChosenKeys, Entries, EntryHeads, EntryReach, KvHeads, KvPlace, Result, View, require};
 
 /// Says how a product reaches its output: `output = (product + bias) * scale`, plus the old output if `accumulate`.
 #[derive(Clone, Copy, Debug)]
@@ -137,6 +137,18 @@ impl Attention {
         self.growth_start
             .filter(|&start| position > start)
             .map_or(1.0, |start| (position as f64).log(start as f64) as f32)
+    }
+
+    /// Checks entries against the window, which has the heads `kv`, in a step of `rows` rows.
+    pub fn check_entries(&self, entries: Entries, kv: &KvHeads, heads: &EntryHeads, rows: usize) -> Result<EntryReach> {
+        let is_plain = self.skipped_keys == 0 && !self.bidirectional && self.chosen.is_none();
+        require!(is_plain && self.window.is_some(), "entries need a window, and no other limit on its keys");
+        require!(self.growth_start.is_none(), "scores cannot grow beside entries");
+        require!(kv.layout == heads.kv.layout, "{entries:?} are not like the keys of their window");
+        let fits = entries.chosen.is_none_or(|it| it.rows == rows && it.columns > 0 && !it.is_bf16);
+        require!(fits, "{entries:?} does not fit {rows} rows");
+        let top = entries.chosen.map_or(usize::MAX, |chosen| chosen.columns);
+        Ok(EntryReach { ratio: entries.ratio, top, window: self.window.unwrap_or(0) })
     }
 
     /// Checks that the settings go together, and any chosen keys against a step of `rows` rows.

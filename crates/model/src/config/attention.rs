@@ -1,9 +1,11 @@
 //! Describes one layer's attention.
 
+use std::iter::once;
+
 use baton_kernels::tile::PAGE_TOKENS;
 use baton_kv::{KvType, PageLayout};
 
-use super::{CompressedShape, ConfigFields, IndexConfig, IndexScorer, Rope};
+use super::{CompressedShape, ConfigFields, EntryShape, IndexConfig, IndexScorer, Rope};
 use crate::Result;
 
 #[derive(Clone, Debug)]
@@ -132,6 +134,13 @@ impl AttentionConfig {
             kv_from: None,
             index: None,
         })
+    }
+
+    /// Lists attention's own entries, and then its index's.
+    pub fn entry_shapes(&self) -> Vec<EntryShape> {
+        let Some(CompressedShape { ratio: Some(ratio), index, .. }) = self.compressed else { return Vec::new() };
+        let (dims, halves) = (once(self.head_dim).chain(index.map(|it| it.dim)), 1 + usize::from(index.is_some()));
+        dims.map(|dim| EntryShape { ratio, dim, halves }).collect()
     }
 
     /// Returns the widths of a cached key and value.

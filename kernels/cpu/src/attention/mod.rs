@@ -108,7 +108,7 @@ impl<'a> PagedAttention<'a> {
         settings.check_chosen(&kv, rows)?;
         let entries = settings.entries.map(|entries| {
             let heads = pages.entries(entries.place, entries.ratio)?;
-            entries.check(settings, &kv, &heads, rows).map(|reach| (heads, reach))
+            settings.check_entries(entries, &kv, &heads, rows).map(|reach| (heads, reach))
         });
         let entries = entries.transpose()?;
         let chosen = settings.chosen.map(|it| it.blocks).or(settings.entries.and_then(|it| it.chosen));

@@ -180,7 +180,7 @@ impl AttentionPlan {
         settings.check_chosen(&kv, pool.rows)?;
         let sparsity = settings.chosen.map(|chosen| chosen.sparsity);
         let entries =
-            settings.entries.map(|it| it.check(settings, &kv, &pool.entries(it.place, it.ratio)?.0, pool.rows));
+            settings.entries.map(|it| settings.check_entries(it, &kv, &pool.entries(it.place, it.ratio)?.0, pool.rows));
         let entries = entries.transpose()?;
         let kind = LayerKind { cache_group: kv.group, kv_heads, shape, window, bidirectional, sparsity, entries };
         let index = self.0.iter().position(|(planned, ..)| *planned == kind).unwrap_or(self.0.len());

@@ -26,7 +26,7 @@ pub const FAMILIES: &[DecoderFamily] = &[DecoderFamily {
 }];
 
 #[derive(Clone, Copy, PartialEq)]
-enum LayerKind {
+enum CompressedLayer {
     Sliding,
     /// Its index chooses among entries of a few tokens.
     Sparse,
@@ -44,12 +44,12 @@ fn deepseek_v4(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
     experts(fields, model)
 }
 
-fn layer_kinds(fields: &ConfigFields, model: &DecoderConfig) -> Result<Vec<LayerKind>> {
+fn layer_kinds(fields: &ConfigFields, model: &DecoderConfig) -> Result<Vec<CompressedLayer>> {
     if let Some(names) = by_layer::<String>(fields, "layer_types", model)? {
         let kind = |name: &String| match name.as_str() {
-            "sliding_attention" => Ok(LayerKind::Sliding),
-            "compressed_sparse_attention" => Ok(LayerKind::Sparse),
-            "heavily_compressed_attention" => Ok(LayerKind::Heavy),
+            "sliding_attention" => Ok(CompressedLayer::Sliding),
+            "compressed_sparse_attention" => Ok(CompressedLayer::Sparse),
+            "heavily_compressed_attention" => Ok(CompressedLayer::Heavy),
             _ => Err(fields.unsupported("layer_types")),
         };
         return names.iter().map(kind).collect();
@@ -57,10 +57,10 @@ fn layer_kinds(fields: &ConfigFields, model: &DecoderConfig) -> Result<Vec<Layer
     let ratios = fields.optional::<Vec<usize>>("compress_ratios")?;
     // The list goes on with the layers for multi-token prediction.
     let kind = |layer: usize| match ratios.as_ref().map(|ratios| ratios.get(layer)) {
-        None => Ok(if layer > 1 && layer % 2 == 1 { LayerKind::Sparse } else { LayerKind::Heavy }),
-        Some(Some(0)) => Ok(LayerKind::Sliding),
-        Some(Some(4)) => Ok(LayerKind::Sparse),
-        Some(Some(128)) => Ok(LayerKind::Heavy),
+        None => Ok(if layer > 1 && layer % 2 == 1 { CompressedLayer::Sparse } else { CompressedLayer::Heavy }),
+        Some(Some(0)) => Ok(CompressedLayer::Sliding),
+        Some(Some(4)) => Ok(CompressedLayer::Sparse),
+        Some(Some(128)) => Ok(CompressedLayer::Heavy),
         Some(Some(_)) => Err(fields.unsupported("compress_ratios")),
         Some(None) => Err(fields.invalid("compress_ratios", "must have an entry for each layer")),
     };
@@ -123,13 +123,13 @@ fn attention(fields: &ConfigFields, model: &mut DecoderConfig) -> Result<()> {
         attention.names = AttentionNames { block: "attn", output: "wo_b", ..attention.names };
         (attention.kv_heads, attention.head_dim, attention.scale) = (1, head_dim, (head_dim as f32).powf(-0.5));
         (attention.window, attention.sinks) = (Some(window), true);
-        attention.rope = Some(if kinds[layer] == LayerKind::Sliding { &main } else { &compress }.clone());
+        attention.rope = Some(if kinds[layer] == CompressedLayer::Sliding { &main } else { &compress }.clone());
         attention.compressed = Some(match kinds[layer] {
-            LayerKind::Sliding => sliding,
-            LayerKind::Sparse => {
+            CompressedLayer::Sliding => sliding,
+            CompressedLayer::Sparse => {
                 CompressedShape { ratio: Some(few), index: Some(EntryIndex { heads, dim, top }), ..sliding }
             }
-            LayerKind::Heavy => CompressedShape { ratio: Some(many), ..sliding },
+            CompressedLayer::Heavy => CompressedShape { ratio: Some(many), ..sliding },
         });
     });
     Ok(())
