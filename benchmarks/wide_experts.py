@@ -208,7 +208,10 @@ def send_skewed(group: Group, topic: int, requests: int) -> None:
 
 
 def measure_balance(baton: Path, model: Path, spares: int) -> float:
-    """Returns the worst imbalance. The hot experts change with the topic, and the group must follow."""
+    """Returns the experts' worst imbalance. The hot ones change with the topic, and the group must follow.
+
+    The ranks' own tokens are only shown, since placement trades their balance for cached prefixes.
+    """
     worst = 0.0
     with start(baton, model, ["--dp-attention", "--spare-experts", spares]) as group:
         for topic in range(TOPICS):
@@ -226,7 +229,7 @@ def measure_balance(baton: Path, model: Path, spares: int) -> float:
                 f"experts, layer by layer, and {in_attention:.2f} in its own tokens",
                 flush=True,
             )
-            worst = max(worst, in_experts, in_attention)
+            worst = max(worst, in_experts)
     return worst
 
 
