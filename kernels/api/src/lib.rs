@@ -11,6 +11,7 @@ mod index;
 mod kv_place;
 mod mapped;
 mod ngrams;
+mod norm;
 mod ops;
 mod recurrence;
 mod stage;
@@ -31,9 +32,8 @@ pub use index::{ChosenKeys, KeyIndex, KeyPooling, Sparsity};
 pub use kv_place::{CellHeads, KvHeads, KvPlace};
 pub use mapped::{FileVersion, MappedFile};
 pub use ngrams::{NgramHead, NgramTables};
-pub use ops::{
-    Activation, Attention, Epilogue, ExpertScoring, HeadShape, ModelShapes, Norm, NormKind, Rotary, Routing,
-};
+pub use norm::{Norm, NormKind};
+pub use ops::{Activation, Attention, Epilogue, ExpertScoring, HeadShape, ModelShapes, Rotary, Routing};
 pub use recurrence::{Convolution, ConvolutionInputs, MatrixRecurrence, RecurrentHeads, UpdateRule};
 pub use stage::{StageOpener, StagedMatrices, WeightStage};
 pub use state::StatePlace;
