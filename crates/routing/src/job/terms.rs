@@ -24,6 +24,7 @@ pub struct JobTerms {
     /// These two are passed on in each [`Assignment`](baton_protocol::Assignment).
     pub traceparent: String,
     pub request_key: u64,
+    /// Set if another router runs the other half of the job's handoff.
     pub half: Option<HandoffHalf>,
 }
 
