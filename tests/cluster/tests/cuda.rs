@@ -61,10 +61,13 @@ fn gpus() -> usize {
     if real_gpu() { std::fs::read_dir("/proc/driver/nvidia/gpus").map_or(1, Iterator::count) } else { 4 }
 }
 
-/// The engine's tests show that two ranks give the bits of one.
+/// The stand-in is slow, and the engine's tests run every family on it, on one rank and on two. So here it gets one
+/// family for each kind of page and of input.
 #[tokio::test]
-async fn every_family_matches_transformers_through_the_split_path() {
-    for fixture in Fixture::all() {
+async fn families_match_transformers_through_the_split_path() {
+    let kinds = "llama3 gemma2 gemma4 gpt_oss deepseek_v3 deepseek_v32 minimax_m3 lfm2 qwen3_5_vision nemotron_h \
+                 glm5_next qwen4_exp deepseek_v4 llava qwen3_asr";
+    for fixture in if real_gpu() { Fixture::all() } else { kinds.split(' ').map(Fixture::named).collect() } {
         families::check(&fixture, &["--device=cuda", &format!("--tp={}", gpus().min(2))]).await;
     }
 }
