@@ -72,8 +72,22 @@ impl TextFiles {
             return Ok(files);
         }
         // The tokenizer is converted once, here, so that routers and their children know only one form.
-        let mut all: BTreeMap<_, _> = files.files().map(|(name, bytes)| (name.to_owned(), bytes.to_vec())).collect();
-        all.extend(convert::converted_files(folder, &files)?);
+        let converted = files.with_converted_tokenizer(folder);
+        if !convert::is_optional(&files) {
+            return converted;
+        }
+        let usable = converted.and_then(|converted| {
+            if converted.has_tokenizer() {
+                Tokenizer::load(&converted)?;
+            }
+            Ok(converted)
+        });
+        Ok(usable.inspect_err(|error| tracing::warn!("the model takes only token ids: {error}")).unwrap_or(files))
+    }
+
+    fn with_converted_tokenizer(&self, folder: &Path) -> Result<Self> {
+        let mut all: BTreeMap<_, _> = self.files().map(|(name, bytes)| (name.to_owned(), bytes.to_vec())).collect();
+        all.extend(convert::converted_files(folder, self)?);
         Ok(Self::from_pieces(all))
     }
 

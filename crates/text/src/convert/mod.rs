@@ -25,6 +25,13 @@ const GROK_RANKS: &str = "tokenizer.tok.json";
 /// This is SentencePiece's file, except that GLM-4 keeps ranks in it.
 const MODEL: &str = "tokenizer.model";
 const ADDED: &str = "added_tokens.json";
+const LLAMA_CLASSES: [&str; 2] = ["LlamaTokenizer", "LlamaTokenizerFast"];
+
+/// Tells whether the model must start even if its tokenizer cannot be converted. Earlier releases served Llama and its
+/// relatives without one, and their users may have relied on token ids alone.
+pub(crate) fn is_optional(files: &RawFiles) -> bool {
+    files.json(TOKENIZER_CONFIG).is_ok_and(|config| LLAMA_CLASSES.iter().any(|name| config["tokenizer_class"] == *name))
+}
 
 /// Returns the files to add or to replace, which are none if the folder has no tokenizer of a known kind.
 pub(crate) fn converted_files(folder: &Path, files: &RawFiles) -> Result<Vec<(String, Vec<u8>)>> {
@@ -63,7 +70,7 @@ fn convert(others: &RawFiles, files: &RawFiles, config: &mut Value) -> Result<Op
         }
         "ChatGLM4Tokenizer" => return others.text(MODEL)?.map(|text| tiktoken::glm4(MODEL, text, config)).transpose(),
         "ChatGLMTokenizer" => return pieces()?.map(|model| chatglm(&model, config)).transpose(),
-        "LlamaTokenizer" | "LlamaTokenizerFast" => config["add_bos_token"] != false,
+        name if LLAMA_CLASSES.contains(&name) => config["add_bos_token"] != false,
         "Ernie4_5_Tokenizer" => false,
         "" if is_grok(files.json("config.json")?) => false,
         _ => return Ok(None),

@@ -172,10 +172,28 @@ fn chatglms_markers_are_not_found_inside_words() {
 
 #[test]
 fn a_sentencepiece_model_that_cannot_be_converted_says_what_to_do() {
-    let config = [(CONFIG, json!({"tokenizer_class": "LlamaTokenizer"}))];
+    let config = [(CONFIG, json!({"tokenizer_class": "ChatGLMTokenizer"}))];
     let error = |bytes: &[u8]| folder_with("tokenizer.model", bytes, &config).unwrap_err().to_string();
     assert!(error(&piece_model(&[0x18, 1])).contains("not of the BPE kind; put a tokenizer.json"));
     for damaged in [&piece_model(&[])[..100], b"version https://git-lfs.github.com/spec/v1\n", b""] {
         assert!(error(damaged).starts_with("tokenizer.model: is damaged"));
+    }
+}
+
+#[test]
+fn a_llama_whose_tokenizer_cannot_be_converted_still_takes_token_ids() {
+    // These are of another kind than BPE, are empty, have a token twice, and have an id that only loading refuses.
+    let cases = [
+        (piece_model(&[0x18, 1]), json!({})),
+        (Vec::new(), json!({})),
+        (piece_model(&[]), json!({"so": 270})),
+        (piece_model(&[]), json!({"<new>": 1 << 22})),
+    ];
+    for (model, added) in cases {
+        let others = [(CONFIG, json!({"tokenizer_class": "LlamaTokenizer"})), ("added_tokens.json", added)];
+        let files = folder_with("tokenizer.model", model, &others).unwrap();
+        assert!(files.check().unwrap().is_none());
+        // Workers of earlier releases pair only with this.
+        assert_eq!(files.fingerprint(), "none");
     }
 }
