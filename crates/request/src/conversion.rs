@@ -10,7 +10,7 @@ use crate::error::ApiError;
 use crate::limits;
 use crate::memory::Charge;
 use crate::model::ResolvedModel;
-use crate::prepare::{Preparation, Preparer, charge_for_tokenizing, count_with_media, tokenize_all};
+use crate::prepare::{Preparation, Preparer, VideoMarkers, charge_for_tokenizing, count_with_media, tokenize_all};
 use crate::quota::QuotaReservation;
 use crate::request::{GenerationSettings, Prompt, RequestItem};
 use crate::sampling::check_ids;
@@ -42,7 +42,7 @@ impl Conversion<'_> {
         let items = prompts.into_iter().map(|prompt| RequestItem { prompt, ..shared.clone() }).collect();
         let context = self.model.max_length as usize;
         let (limit, batch_limit) = (limits::TOKENIZED.max(context), limits::TOKENIZED_IN_BATCH.max(context));
-        let tokenized = tokenize_all(self.preparation(bytes), items, limit, batch_limit).await?;
+        let tokenized = tokenize_all(self.preparation(bytes), items, limit, batch_limit, VideoMarkers::Kept).await?;
         Ok(tokenized.into_iter().map(|prompt| prompt.ids).collect())
     }
 
@@ -51,7 +51,8 @@ impl Conversion<'_> {
         let item = RequestItem { prompt: Prompt::Chat(Box::new(conversation)), ..RequestItem::default() };
         charge_for_tokenizing([&item.prompt], self.memory)?;
         let limit = limits::TOKENIZED.max(self.model.max_length as usize);
-        let prompt = tokenize_all(self.preparation(bytes), vec![item], limit, limit).await?.remove(0);
+        let prompt =
+            tokenize_all(self.preparation(bytes), vec![item], limit, limit, VideoMarkers::Replaced).await?.remove(0);
         count_with_media(self.preparation(bytes), prompt).await
     }
 

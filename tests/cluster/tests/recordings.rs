@@ -176,6 +176,11 @@ async fn a_video_keeps_its_bits_on_every_path_and_shares_pages_only_with_its_equ
         (&of_ids["output_ids"], &of_ids["meta_info"]["prompt_tokens"]),
         (&of_text["output_ids"], &json!(4 * tile + 1))
     );
+    // The ids of a chat have one marker for its video, so they can be sent back with it.
+    let parts = [video_part(json!({"url": url(&file)}))];
+    let ids = alone.post("/tokenize", &json!({"messages": chat(&parts)["messages"]})).await.ok()["tokens"].take();
+    let sent_back = alone.post("/generate", &sglang(json!({"input_ids": ids}))).await.ok();
+    assert_eq!(sent_back["meta_info"]["prompt_tokens"], answer(&alone, &parts).await.0.as_array().unwrap().len());
     let unmarked = alone.post("/generate", &sglang(json!({"text": "A"}))).await;
     assert!(unmarked.text.contains("video_data: the prompt has 0 video placeholders for 1 videos"), "{unmarked:?}");
     cluster.finish().await;

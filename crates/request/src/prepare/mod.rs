@@ -25,7 +25,7 @@ use baton_protocol::Job;
 pub use context::{Preparation, Preparer};
 pub use cost::{charge_for_preparing, charge_for_tokenizing};
 pub use media::count_with_media;
-pub use tokenize::tokenize_all;
+pub use tokenize::{VideoMarkers, tokenize_all};
 
 use crate::answer::AnswerFormat;
 use crate::error::ApiError;
@@ -39,7 +39,8 @@ pub async fn prepare_jobs(
     let Preparation { preparer, model, .. } = preparation;
     items.iter().try_for_each(|item| pooled::check_task(item, model))?;
     let items = pooled::embed_pairs_apart(items, &model.info);
-    let mut prompts = tokenize_all(preparation, items, model.max_length as usize, usize::MAX).await?;
+    let mut prompts =
+        tokenize_all(preparation, items, model.max_length as usize, usize::MAX, VideoMarkers::Replaced).await?;
     if let Some(empty) = prompts.iter().find(|prompt| prompt.ids.is_empty()) {
         return Err(empty.place.blame(ApiError::invalid("prompt", "must have at least one token")));
     }

@@ -19,12 +19,22 @@ use crate::sandbox::{EncodedTask, SandboxTask, TextEncoding};
 /// A batch gives up its thread after prompts of about this size, so that other requests get a turn.
 const TURN_BYTES: usize = 64 << 10;
 
+/// What becomes of the marker that stands for a video in a prompt.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum VideoMarkers {
+    /// The video is decoded, and what the model is told of it takes the marker's place.
+    Replaced,
+    /// The ids can be sent back with the video, which needs one marker for it.
+    Kept,
+}
+
 /// Refuses a prompt of more than `limit` tokens, or a batch of more than `batch_limit`, without tokenizing all of it.
 pub async fn tokenize_all(
     preparation: Preparation<'_>,
     items: Vec<RequestItem>,
     limit: usize,
     batch_limit: usize,
+    markers: VideoMarkers,
 ) -> Result<Vec<TokenizedPrompt>, ApiError> {
     let is_query = |item: &RequestItem| item.outputs.pooled == Some(PooledOutput::Query);
     let (mut index, count) = (0, items.iter().filter(|item| !is_query(item)).count());
@@ -47,7 +57,10 @@ pub async fn tokenize_all(
         waiting.push(prompt);
     }
 
-    if waiting.iter().any(|prompt| !prompt.item.videos.is_empty()) {
+    // A model without a token for a video has no marker that could be kept.
+    if waiting.iter().any(|prompt| !prompt.item.videos.is_empty())
+        && (markers == VideoMarkers::Replaced || preparation.model.media_token(MediaKind::Video).is_none())
+    {
         Box::pin(video::load_all(preparation, &mut waiting, limit)).await?;
     }
 
