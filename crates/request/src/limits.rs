@@ -11,7 +11,7 @@ pub const PROMPTS: usize = 2048;
 pub const CHOICES: usize = 128;
 /// The most prompts times choices in one request.
 pub const SEQUENCES: usize = 4096;
-/// The most bytes that the scaled frames and the samples of a request take together.
+/// The most bytes that a request's scaled frames may take. Its samples may take as many again.
 pub const DECODED_MEDIA_BYTES: usize = 128 << 20;
 pub const AUDIO_SECONDS: usize = 1800;
 pub const MESSAGES: usize = 8192;

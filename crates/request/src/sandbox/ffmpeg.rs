@@ -9,7 +9,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 
 use baton_media::MAX_IMAGE_PIXELS;
 use baton_text::{Error, Result};
-use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 const CONTAINERS: &str = "mov,matroska,avi,mpegts,ogg,gif,wav,mp3,flac,aac";
 const CONTAINER_NAMES: &str = "MP4, MOV, WebM, MKV, AVI, MPEG-TS, Ogg, GIF, WAV, MP3, FLAC or AAC";
@@ -48,7 +48,17 @@ fn broken(error: io::Error) -> Error {
 }
 
 fn memory_file() -> Result<File> {
-    memfd_create("media", MemfdFlags::CLOEXEC).map(File::from).map_err(|error| broken(error.into()))
+    memfd_create("media", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+        .map(File::from)
+        .map_err(|error| broken(error.into()))
+}
+
+/// FFmpeg complains of each damaged packet, and a file in memory counts against no limit of the task. So this one
+/// cannot grow.
+fn log_file() -> Result<File> {
+    let log = memory_file()?;
+    log.set_len(MAX_LOG_BYTES).and_then(|()| Ok(fcntl_add_seals(&log, SealFlags::GROW)?)).map_err(broken)?;
+    Ok(log)
 }
 
 pub struct FfmpegInput<'a> {
@@ -71,7 +81,7 @@ impl<'a> FfmpegInput<'a> {
              -i file:/proc/self/fd/0"
         );
         let mut words = [program, &input, output].into_iter().flat_map(str::split_whitespace);
-        let (mut command, log) = (Command::new(words.next().unwrap_or_default()), memory_file()?);
+        let (mut command, log) = (Command::new(words.next().unwrap_or_default()), log_file()?);
         command.args(words).stdin(self.file.try_clone().map_err(broken)?).stdout(Stdio::piped());
         let mut child = command.stderr(log.try_clone().map_err(broken)?).spawn().map_err(broken)?;
         (self.announce)(child.id());
@@ -95,7 +105,8 @@ impl FfmpegRun {
             return Ok(None);
         }
         let status = self.child.wait().map_err(broken)?;
-        self.log.rewind().and_then(|()| (&self.log).take(MAX_LOG_BYTES).read_to_end(&mut log)).map_err(broken)?;
+        let written = self.log.stream_position().map_err(broken)?;
+        self.log.rewind().and_then(|()| (&self.log).take(written).read_to_end(&mut log)).map_err(broken)?;
         let log = String::from_utf8_lossy(&log);
         if CUT_SHORT.iter().any(|sign| log.contains(sign)) {
             return Err(cut_short());
@@ -119,5 +130,17 @@ impl Drop for FfmpegRun {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_log_takes_nothing_past_its_bound() {
+        let mut log = log_file().unwrap();
+        log.write_all(&vec![b'a'; MAX_LOG_BYTES as usize]).unwrap();
+        assert!(log.write_all(b"a").is_err());
     }
 }
