@@ -225,6 +225,10 @@ async fn videos_are_taken_as_people_save_them_and_refused_by_their_cause() {
     let apart = [&pictured, &listed.0, &written, &pictured].map(|ids| ids.as_array().unwrap().clone());
     assert_eq!(answer(router, &parts).await.0, json!(apart.concat()));
 
+    let resampled = json!({"input": "A", "max_output_tokens": 1, "media_io_kwargs": {"video": {"num_frames": 2}}});
+    let reply = router.post("/v1/responses", &resampled).await;
+    assert!(reply.status == 400 && reply.text.contains("media_io_kwargs"), "{reply:?}");
+
     let of_file = |file: &[u8]| video_part(json!({"url": url(file)}));
     let playlist = format!("ffconcat version 1.0\nfile '{}'\n", baton_fixtures::path("videos/ball.mp4").display());
     for (part, cause) in [

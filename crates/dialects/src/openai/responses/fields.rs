@@ -55,7 +55,7 @@ pub struct ResponsesFields {
 
 refuse_fields! {
     UnsupportedResponses: chat_template, context_management, continue_final_message, logprob_token_ids, logprobs,
-    messages, mm_processor_kwargs, moderation, previous_input_messages,
+    media_io_kwargs, messages, mm_processor_kwargs, moderation, previous_input_messages,
 }
 
 impl ResponsesFields {
