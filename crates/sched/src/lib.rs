@@ -50,6 +50,7 @@ pub use grammar::{MaskBatch, MaskRequest, StepMasks};
 pub use ids::{Address, ConnectionId, TransferId, WorkerJobId};
 pub use input::{Transferred, WorkerInput};
 pub use limits::{MAX_DRAFT_TOKENS, WorkerLimits, WritePolicy};
+pub use pacing::OtherRanks;
 pub use scheduler::WorkerCounters;
 pub use shares::FairShares;
 pub use spec::{JobSpec, WorkerModel};

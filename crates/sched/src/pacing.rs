@@ -10,6 +10,15 @@ use crate::limits::WorkerLimits;
 const DEEP_STEPS: f64 = 2.0;
 const SHORT_STEP: Duration = Duration::from_millis(50);
 
+/// What a worker knows of the others that step together with it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OtherRanks {
+    /// Prompts spare their streams like the worker's own.
+    pub have_streams: bool,
+    /// The least cost of a token among those that have work.
+    pub token_seconds: Option<f64>,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct StepBudget {
     /// The most prompt tokens. This falls far into a long prompt, where attention makes each token slower.
@@ -24,20 +33,30 @@ pub struct StepBudget {
 
 impl StepBudget {
     /// `position` is the furthest from which a prompt would go on in the step.
-    pub fn new(limits: &WorkerLimits, cost: &StepCost, position: usize, chain_tokens: usize) -> Self {
+    pub fn new(
+        limits: &WorkerLimits,
+        cost: &StepCost,
+        others: OtherRanks,
+        position: usize,
+        chain_tokens: usize,
+    ) -> Self {
+        // Every rank times the whole group's step, so one with fewer tokens finds each slower, and would go on taking
+        // fewer. The least cost has the least waiting in it.
+        let scale = others.token_seconds.map_or(1.0, |least| (least / cost.token).min(1.0));
+        let cost = StepCost { token: scale * cost.token, attention: scale * cost.attention, ..*cost };
         let longest_step = SHORT_STEP.as_secs_f64().max(DEEP_STEPS * limits.prefill_tokens as f64 * cost.token);
         let token_seconds = cost.token + cost.attention * position as f64;
         let tokens_within = |seconds: f64| ((seconds / token_seconds) as usize).max(limits.min_prefill_tokens);
+        let mixed_step = limits.mixed_prefill.as_secs_f64();
         Self {
-            prefill_tokens: tokens_within(longest_step),
-            mixed_prefill_tokens: tokens_within(limits.mixed_prefill.as_secs_f64()),
+            prefill_tokens: tokens_within(if others.have_streams {
+                mixed_step.min(longest_step)
+            } else {
+                longest_step
+            }),
+            mixed_prefill_tokens: tokens_within(mixed_step),
             decode_positions: (longest_step / cost.attention) as usize,
             chain_tokens,
         }
-    }
-
-    /// Gives the budget of a step for which some stream waits.
-    pub fn beside_streams(self) -> Self {
-        Self { prefill_tokens: self.prefill_tokens.min(self.mixed_prefill_tokens), ..self }
     }
 }

@@ -21,7 +21,7 @@ use crate::ids::{Address, ConnectionId, TransferId, WorkerJobId};
 use crate::input::WorkerInput;
 use crate::job::{JobStage, JobState};
 use crate::limits::WorkerLimits;
-use crate::pacing::StepBudget;
+use crate::pacing::{OtherRanks, StepBudget};
 use crate::pause::{Dismissal, PauseState};
 use crate::plan::prompt_budget;
 use crate::scheduler::{Scheduler, WorkerCounters};
@@ -64,7 +64,7 @@ pub struct WorkerCore {
     cost: StepCost,
     last_step_end: Duration,
     chain_tokens: usize,
-    delays_other_streams: bool,
+    other_ranks: OtherRanks,
     role: Role,
     role_epoch: u64,
     /// Only routers act on this, so a job that was already on its way still runs.
@@ -88,7 +88,7 @@ impl WorkerCore {
             cost,
             last_step_end: Duration::ZERO,
             chain_tokens: 0,
-            delays_other_streams: false,
+            other_ranks: OtherRanks::default(),
             role,
             role_epoch: 0,
             is_cordoned: false,
@@ -305,9 +305,9 @@ impl WorkerCore {
         self.chain_tokens = tokens;
     }
 
-    /// Says whether a worker that steps together with this one has streams. Prompts then spare them like its own.
-    pub fn set_delays_other_streams(&mut self, delays: bool) {
-        self.delays_other_streams = delays;
+    /// Only a worker that steps together with others needs this.
+    pub fn set_other_ranks(&mut self, others: OtherRanks) {
+        self.other_ranks = others;
     }
 
     /// Asks for the grammar masks that the next step needs.
@@ -337,8 +337,7 @@ impl WorkerCore {
         let residents = self.scheduler.jobs().all().filter(|job| job.can_run()).flat_map(JobState::residents);
         let prompts = residents.filter(|(sequence, _)| !sequence.is_decoding() && sequence.unscheduled() > 0);
         let position = prompts.map(|(_, kv)| kv.scheduled).max().unwrap_or(0);
-        let budget = StepBudget::new(&self.limits, &self.cost, position, self.chain_tokens);
-        if self.delays_other_streams { budget.beside_streams() } else { budget }
+        StepBudget::new(&self.limits, &self.cost, self.other_ranks, position, self.chain_tokens)
     }
 
     /// Admits what fits, and returns the next step if there is work and the engine can take it. Steps must be answered in

@@ -1,15 +1,17 @@
 //! Workers that step together, as the ranks of a group with their own sequences do.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
+
+use baton_sched::{OtherRanks, WorkerCore};
 
 /// The group's step lasts as long as the longest of those that its ranks begin at the same moment.
 #[derive(Default)]
 pub struct SimLockstep {
     step: Range<Duration>,
-    /// The nodes that have streams.
-    streaming: BTreeSet<usize>,
+    /// For each node that has jobs, whether it has streams, and its cost of a token.
+    busy: BTreeMap<usize, (bool, f64)>,
 }
 
 impl SimLockstep {
@@ -22,11 +24,14 @@ impl SimLockstep {
         self.step = now..self.step.end.max(done_at);
     }
 
-    /// Notes whether a node has streams, and says whether another has.
-    pub fn trade_streams(&mut self, node: usize, has_streams: bool) -> bool {
-        self.streaming.remove(&node);
-        let others_have = !self.streaming.is_empty();
-        self.streaming.extend(has_streams.then_some(node));
-        others_have
+    /// Notes a node's state, and gives that of the others.
+    pub fn meet(&mut self, node: usize, core: &WorkerCore) -> OtherRanks {
+        self.busy.remove(&node);
+        let others = OtherRanks {
+            have_streams: self.busy.values().any(|&(has_streams, _)| has_streams),
+            token_seconds: self.busy.values().map(|&(_, seconds)| seconds).reduce(f64::min),
+        };
+        self.busy.extend((core.job_count() > 0).then(|| (node, (core.has_streams(), core.cost().token))));
+        others
     }
 }

@@ -226,7 +226,8 @@ impl SimWorker {
         self.core.expire(now);
         self.obey(world);
         if let Some(group) = self.lockstep(world) {
-            self.core.set_delays_other_streams(group.trade_streams(self.node, self.core.has_streams()));
+            let others = group.meet(self.node, &self.core);
+            self.core.set_other_ranks(others);
         }
         while self.start_step(world) {}
         self.act(world);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use baton_engine::{Engine, Lockstep};
 use baton_protocol::{Load, Outcome, PageCounts, Report, Role};
-use baton_sched::{ConnectionId, WorkerAction, WorkerCore, WorkerInput, WorkerJobId};
+use baton_sched::{ConnectionId, OtherRanks, WorkerAction, WorkerCore, WorkerInput, WorkerJobId};
 use baton_wire::internal::AdminReply;
 use baton_wire::internal::admin_request::Kind;
 use rustc_hash::FxHashMap;
@@ -87,8 +87,12 @@ impl EngineLoop {
     /// Tells the core and the other ranks what each must know of the other.
     fn share_state(&mut self) {
         if let Some(lockstep) = &mut self.lockstep {
-            lockstep.set_state(self.core.has_streams(), self.core.has_stopped() && self.submitted.is_empty());
-            self.core.set_delays_other_streams(lockstep.others_have_streams());
+            let has_stopped = self.core.has_stopped() && self.submitted.is_empty();
+            lockstep.set_state(self.core.has_streams(), self.core.cost().token, has_stopped);
+            self.core.set_other_ranks(OtherRanks {
+                have_streams: lockstep.others_have_streams(),
+                token_seconds: lockstep.others_token_seconds(),
+            });
         }
     }
 

@@ -6,6 +6,7 @@ mod fairness;
 mod host_tier;
 mod orders;
 mod pauses;
+mod ranks;
 mod rig;
 mod scheduling;
 mod storage;

@@ -23,8 +23,8 @@ fn constrained() -> Assignment {
 fn a_prompt_runs_in_short_steps_while_the_streams_of_another_rank_wait_for_them() {
     let mut core = core();
     start(&mut core, 1, local(job(0)));
-    let mut step_tokens = |delays| {
-        core.set_delays_other_streams(delays);
+    let mut step_tokens = |have_streams| {
+        core.set_other_ranks(crate::OtherRanks { have_streams, token_seconds: None });
         run_step(&mut core, NOW)[0].2
     };
     assert_eq!([true, false].map(&mut step_tokens), [LIMITS.min_prefill_tokens, LIMITS.prefill_tokens]);

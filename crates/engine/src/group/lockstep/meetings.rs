@@ -34,6 +34,7 @@ struct ProposedChanges {
 struct MeetingNote {
     has_step: bool,
     has_streams: bool,
+    token_seconds: f32,
     weights: WeightsHash,
     proposed: ProposedChanges,
 }
@@ -57,6 +58,8 @@ pub struct Lockstep {
     standing: ProposedChanges,
     has_streams: bool,
     others_have_streams: bool,
+    token_seconds: f32,
+    others_token_seconds: Option<f32>,
     has_stopped: bool,
     have_all_stopped: bool,
 }
@@ -76,6 +79,8 @@ impl Lockstep {
             standing: ProposedChanges::default(),
             has_streams: false,
             others_have_streams: false,
+            token_seconds: 0.0,
+            others_token_seconds: None,
             has_stopped: false,
             have_all_stopped: false,
         }
@@ -104,14 +109,19 @@ impl Lockstep {
         self.others_have_streams
     }
 
+    /// The least cost of a token among the other ranks that had a step at the last meeting.
+    pub fn others_token_seconds(&self) -> Option<f64> {
+        self.others_token_seconds.map(f64::from)
+    }
+
     /// Until then, a rank that has stopped must go on running its experts for the others.
     pub fn have_all_stopped(&self) -> bool {
         self.have_all_stopped
     }
 
     /// Sets what the next meetings hear of this rank's worker.
-    pub fn set_state(&mut self, has_streams: bool, has_stopped: bool) {
-        (self.has_streams, self.has_stopped) = (has_streams, has_stopped);
+    pub fn set_state(&mut self, has_streams: bool, token_seconds: f64, has_stopped: bool) {
+        (self.has_streams, self.token_seconds, self.has_stopped) = (has_streams, token_seconds as f32, has_stopped);
     }
 
     /// Call this right before each of the rank's own steps.
@@ -171,14 +181,16 @@ impl Lockstep {
             self.leader.tell(LockstepReply::Call(self.meetings + 1));
         }
         let weights = hash(&engine.info().weights);
-        let notes =
-            self.gather(&MeetingNote { has_step, has_streams: self.has_streams, weights, proposed: self.standing })?;
+        let Self { has_streams, token_seconds, standing: proposed, .. } = *self;
+        let notes = self.gather(&MeetingNote { has_step, has_streams, token_seconds, weights, proposed })?;
         if let Some(rank) = notes.iter().position(|note| note.weights != weights) {
             return Err(Error::Peer(format!("rank {rank} runs other weights")));
         }
         self.meetings += 1;
         self.is_awake = notes.iter().any(|note| note.has_step);
-        self.others_have_streams = (0..).zip(&notes).any(|(rank, note)| rank != self.place.rank && note.has_streams);
+        let others = (0_u32..).zip(&notes).filter(|(rank, _)| *rank != self.place.rank).map(|(_, note)| note);
+        self.others_have_streams = others.clone().any(|note| note.has_streams);
+        self.others_token_seconds = others.filter(|note| note.has_step).map(|note| note.token_seconds).reduce(f32::min);
         Ok(notes)
     }
 
