@@ -8,7 +8,7 @@ use cudarc::driver::result;
 use crate::checkpoint::FORMATS;
 use crate::gpu::gpu;
 use crate::state_cases::StateCase;
-use crate::{attention, matmul, recurrence_cases, rows, sampling, sparse_cases, variants};
+use crate::{attention, matmul, recurrence_cases, rows, sampling, sparse_cases, stream_cases, variants};
 
 const FAULT: &str = "BATON_TEST_FAULT";
 
@@ -29,6 +29,8 @@ fn check_kernels(file: &str) {
         // A block of this case has several warps.
         "recurrence.cu" => recurrence_cases::CASES[3].assert_exact_however_it_is_cut(&mut gpu()),
         "index.cu" => sparse_cases::CASES[0].assert_right_in_any_chunks(&mut gpu()),
+        "streams.cu" => stream_cases::assert_streams_are_exact(&mut gpu()),
+        "ngrams.cu" => stream_cases::NgramCase.assert_exact_however_it_is_cut(&mut gpu()),
         "sampling.cu" => sampling::draws_and_logprobs_match_the_cpu(),
         _ => println!("nothing covers {file}, so its barriers will be reported as missed"),
     }
