@@ -208,10 +208,7 @@ def send_skewed(group: Group, topic: int, requests: int) -> None:
 
 
 def measure_balance(baton: Path, model: Path, spares: int) -> float:
-    """Returns the experts' worst imbalance. The hot ones change with the topic, and the group must follow.
-
-    The ranks' own tokens are only shown, since placement trades their balance for cached prefixes.
-    """
+    """Returns the worst imbalance, in experts or in own tokens. The hot experts change with the topic."""
     worst = 0.0
     with start(baton, model, ["--dp-attention", "--spare-experts", spares]) as group:
         for topic in range(TOPICS):
@@ -229,7 +226,7 @@ def measure_balance(baton: Path, model: Path, spares: int) -> float:
                 f"experts, layer by layer, and {in_attention:.2f} in its own tokens",
                 flush=True,
             )
-            worst = max(worst, in_experts)
+            worst = max(worst, in_experts, in_attention)
     return worst
 
 
