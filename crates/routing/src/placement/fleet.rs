@@ -87,6 +87,7 @@ impl Fleet {
     /// A worker's refusal can say that it is stopping before its next load does.
     pub fn mark_stopping(&mut self, id: WorkerId) {
         self.change(id, WorkerState::mark_stopping);
+        self.review_group(self.get(id).and_then(|worker| worker.profile().group.clone()));
     }
 
     pub fn update_cache(&mut self, id: WorkerId, changes: &CacheChanges) {
@@ -171,7 +172,11 @@ impl Fleet {
     fn review_group(&mut self, group: Option<GroupRank>) {
         let Some(GroupRank { id, ranks, .. }) = group else { return };
         let is_member = |worker: &WorkerState| worker.profile().group.as_ref().is_some_and(|group| group.id == id);
-        let members = Vec::from_iter(self.workers.iter_mut().filter(|worker| is_member(worker)));
+        let mut members = Vec::from_iter(self.workers.iter_mut().filter(|worker| is_member(worker)));
+        // The ranks stop together, but one says so first. Its streams must not move to the others meanwhile.
+        if members.iter().any(|worker| worker.is_stopping()) {
+            members.iter_mut().for_each(|worker| worker.mark_stopping());
+        }
         let mean = |term: fn(StepCost) -> f64| {
             members.iter().map(|worker| term(worker.own_cost())).sum::<f64>() / members.len() as f64
         };

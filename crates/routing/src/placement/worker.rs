@@ -101,7 +101,7 @@ pub struct WorkerState {
     former_weights: VecDeque<String>,
     /// The adapters of `load`, for quick lookups.
     adapters: FxHashSet<Adapter>,
-    /// It refused a job because it is stopping, which unlike a cordon is never taken back.
+    /// A refusal, or another rank of its group, has shown that it is stopping. Unlike a cordon, that is never taken back.
     is_stopping: bool,
     /// How many ranks of its group this router has no connection to.
     missing_ranks: u32,
@@ -318,6 +318,10 @@ impl WorkerState {
 
     pub(super) fn follow_group(&mut self, missing_ranks: u32, cost: StepCost) {
         (self.missing_ranks, self.load.cost) = (missing_ranks, cost);
+    }
+
+    pub(super) fn is_stopping(&self) -> bool {
+        self.is_stopping || self.load.draining && !self.load.cordoned
     }
 
     pub(super) fn mark_stopping(&mut self) {

@@ -42,6 +42,19 @@ fn a_stream_whose_rank_is_lost_goes_to_no_other_rank_of_that_group() {
 }
 
 #[test]
+fn a_stream_moves_to_another_rank_from_a_cordoned_one_but_not_from_one_that_stops() {
+    for cordoned in [true, false] {
+        let mut story = Story::with_workers(&[]);
+        join_group(&mut story, "only");
+        story.submit(job(100, 1), terms());
+        story.stream(&[(0, 5)]);
+        let first = story.main;
+        story.change_load(first.0, |load| (load.draining, load.cordoned) = (true, cordoned));
+        assert_eq!(story.tick(100), Vec::from_iter(cordoned.then_some(Seen::Cancel(first))));
+    }
+}
+
+#[test]
 fn a_group_takes_jobs_again_once_a_broken_connection_is_back() {
     let mut story = Story::with_workers(&[]);
     let ranks = join_group(&mut story, "only");
