@@ -73,6 +73,9 @@ impl EngineLoop {
             }
         }
         self.transfers.close();
+        // Another rank may still be reading the last meeting's notes, and would take closed links for a failure. They close
+        // with the process, which ends once every rank has stopped.
+        std::mem::forget(self.lockstep.take());
         Ok(())
     }
 
