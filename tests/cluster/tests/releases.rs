@@ -263,7 +263,8 @@ async fn a_rolling_update_fails_no_request_and_streams_end_on_the_weights_that_b
 
 #[tokio::test]
 async fn when_a_version_is_gone_its_streams_say_so_and_its_queue_is_prepared_anew() {
-    let cluster = Cluster::start(&numbered(Model::tiny(), 1), &[]).await;
+    let lenient = "--worker-timeout-ms=60000";
+    let cluster = Cluster::start(&numbered(Model::tiny(), 1), &[lenient]).await;
     let (router, second) = (&cluster.router, numbered(Model::tiny_sibling(), 2));
     let old = cluster.worker("both", &["--weight-version", "früh", "--max-running", "1"]).await;
     router.post(ROLLOUT, &json!({"step": "hold"})).await.ok();
@@ -275,7 +276,7 @@ async fn when_a_version_is_gone_its_streams_say_so_and_its_queue_is_prepared_ane
     let keys = NamedTempFile::new().unwrap();
     let entries = "- {name: ops, key: secret-ops, admin: true}\n- {name: a, key: secret-team, requests_per_minute: 1}";
     fs::write(&keys, entries).unwrap();
-    let mut other = cluster.another_router(&["--keys", keys.path().to_str().unwrap()]).await;
+    let mut other = cluster.another_router(&[lenient, "--keys", keys.path().to_str().unwrap()]).await;
     other.client = other.with_key("secret-ops");
     other.sees(&old).await;
     shows(&other, &new, "standby").await;
@@ -290,7 +291,8 @@ async fn when_a_version_is_gone_its_streams_say_so_and_its_queue_is_prepared_ane
     let (stream, body) = (old.crawl(begin).await, chat(0));
     let open = async |router: &Router| router.metric("baton_requests_open").await;
     let (queued, limited, ()) = tokio::join!(router.post(CHAT, &body), team.post(CHAT, &body), async {
-        old.crawl(until("two more requests", async || open(router).await + open(&other).await == 3.0)).await;
+        // The worker stays frozen, or the other key's fair share would get it the stream's slot.
+        until("two more requests", async || open(router).await + open(&other).await == 3.0).await;
         old.kill();
     });
     assert_eq!([version_of(&queued), version_of(&limited)], ["v2"; 2]);

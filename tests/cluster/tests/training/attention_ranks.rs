@@ -51,7 +51,8 @@ async fn no_rank_changes_its_weights_before_all_can_and_all_sleep_together() {
         ranks.iter().any(is_stuck) && ranks.iter().any(is_waiting)
     };
     hosts[0].until("to wait for the other host", has_parted).await;
-    assert_eq!(hosts[0].probes.status("/ready").await, Some(503));
+    // The probe follows the ranks' heartbeats, so it may learn of this after the router.
+    hosts[0].until("to be unready", async || hosts[0].probes.status("/ready").await == Some(503)).await;
     assert_eq!(hosts[0].log().matches("the weights have changed").count(), 1);
     fs::rename(save(1, "whole", 2).folder, runs[1].folder("new")).unwrap();
     assert_all_give(&new[0]).await;
