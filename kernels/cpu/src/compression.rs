@@ -1,6 +1,5 @@
 //! Makes the entries of compressed attention from their tokens' tails, and stores them.
 
-use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use baton_kernels::tile::{PAGE_TOKENS, fp8_scale, to_fp8};
@@ -12,8 +11,8 @@ use crate::cell::round;
 use crate::isa::DetectedIsa;
 use crate::memory::with_scratch;
 use crate::pages::{SequenceRun, StepPages};
-use crate::simd::math::exp2;
-use crate::simd::{LANES, Simd, vectorized};
+use crate::simd::math::softmax_mean;
+use crate::simd::{Simd, vectorized};
 use crate::thread_pool::ThreadPool;
 
 /// Lists each of the step's rows with its run and its position.
@@ -72,7 +71,7 @@ impl<'a> CpuCompression<'a> {
             let tokens = (position + 1).saturating_sub(self.settings.reach())..position + 1;
             with_scratch([tokens.len() * output.len(); 2], |[values, gates]| {
                 self.load(run, tokens, values, gates);
-                vectorized!(isa, V => weigh::<V>(values, gates, output));
+                vectorized!(isa, V => softmax_mean::<V>(values, gates, output));
             });
         });
     }
@@ -111,23 +110,6 @@ impl<'a> CpuCompression<'a> {
             let bias = &self.position_bias.get(position % ratio)[half..];
             gates.iter_mut().zip(bias).for_each(|(gate, bias)| *gate += bias);
         }
-    }
-}
-
-/// Sums each column of `values`, weighted by the softmax of that of `gates`.
-#[inline(always)]
-fn weigh<V: Simd>(values: &[f32], gates: &[f32], output: &mut [f32]) {
-    let dim = output.len();
-    for (first, output) in (0..).step_by(LANES).zip(output.chunks_mut(LANES)) {
-        let (mut peak, mut total, mut sum) = (V::splat(f32::MIN), V::zero(), V::zero());
-        for gates in gates.chunks(dim) {
-            peak = V::load(&gates[first..]).max(peak);
-        }
-        for (values, gates) in values.chunks(dim).zip(gates.chunks(dim)) {
-            let weight = exp2((V::load(&gates[first..]) - peak) * V::splat(LOG2_E));
-            (total, sum) = (total + weight, weight.mul_add(V::load(&values[first..]), sum));
-        }
-        (sum / total).store(output);
     }
 }
 

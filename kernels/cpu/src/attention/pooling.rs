@@ -9,7 +9,7 @@ use crate::isa::DetectedIsa;
 use crate::memory::with_scratch;
 use crate::pages::{SequenceRun, StepPages};
 use crate::pointwise;
-use crate::simd::{LANES, Simd, math, vectorized};
+use crate::simd::{Simd, math, vectorized};
 use crate::thread_pool::ThreadPool;
 
 pub fn pool_keys(
@@ -48,7 +48,7 @@ pub fn pool_keys(
                         }
                     }
                     vectorized!(isa, V => {
-                        weigh::<V>(stored, logits, key);
+                        math::softmax_mean::<V>(stored, logits, key);
                         if let Some((norm, weight)) = pooling.norm.as_ref().zip(weight.as_ref()) {
                             pointwise::normalize::<V>(key, norm, weight.get(0), None);
                         }
@@ -67,23 +67,5 @@ fn read_block(pages: &StepPages, run: &SequenceRun, (kv, head): (&KvHeads, usize
         let tiles = tiles.expect("a block ends within its run");
         // SAFETY: the step holds the run's pages, and nothing writes to them meanwhile.
         unsafe { cell::read_key(&kv.layout, tiles, position % PAGE_TOKENS, key) };
-    }
-}
-
-/// Sums the keys, each dimension weighted by the softmax of its logits.
-#[inline(always)]
-fn weigh<V: Simd>(keys: &[f32], logits: &[f32], pooled: &mut [f32]) {
-    let dim = pooled.len();
-    for first in (0..dim).step_by(LANES) {
-        let mut greatest = V::splat(f32::MIN);
-        for logits in logits.chunks(dim) {
-            greatest = V::load(&logits[first..]).max(greatest);
-        }
-        let (mut sum, mut total) = (V::zero(), V::zero());
-        for (key, logits) in keys.chunks(dim).zip(logits.chunks(dim)) {
-            let weight = math::exp2((V::load(&logits[first..]) - greatest) * V::splat(std::f32::consts::LOG2_E));
-            (sum, total) = (V::load(&key[first..]).mul_add(weight, sum), total + weight);
-        }
-        (sum / total).store(&mut pooled[first..]);
     }
 }

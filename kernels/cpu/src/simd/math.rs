@@ -98,3 +98,20 @@ pub fn greatest<V: Simd>(values: &[f32]) -> f32 {
     }
     best.greatest()
 }
+
+/// Sums each column of `values`, weighted by the softmax of that of `gates`.
+#[inline(always)]
+pub fn softmax_mean<V: Simd>(values: &[f32], gates: &[f32], output: &mut [f32]) {
+    let dim = output.len();
+    for (first, output) in (0..).step_by(LANES).zip(output.chunks_mut(LANES)) {
+        let (mut peak, mut total, mut sum) = (V::splat(f32::MIN), V::zero(), V::zero());
+        for gates in gates.chunks(dim) {
+            peak = V::load(&gates[first..]).max(peak);
+        }
+        for (values, gates) in values.chunks(dim).zip(gates.chunks(dim)) {
+            let weight = exp2((V::load(&gates[first..]) - peak) * V::splat(LOG2_E));
+            (total, sum) = (total + weight, weight.mul_add(V::load(&values[first..]), sum));
+        }
+        (sum / total).store(output);
+    }
+}
