@@ -18,10 +18,10 @@ pub fn carry_out(
     adapters: &mut AdapterLoader,
     engine: &mut dyn Engine,
 ) -> Result<AdminReply, Status> {
-    let (mut reply, is_encoder) = (AdminReply::default(), core.load().role == Role::Encoder);
+    let (mut reply, has_encoder_role) = (AdminReply::default(), core.load().role == Role::Encoder);
     match call {
         Kind::FlushCache(_) => core.flush_cache(),
-        Kind::SetRole(_) if is_encoder => {
+        Kind::SetRole(_) if has_encoder_role => {
             return Err(Status::invalid_argument("an encoder lacks the weights for any other role"));
         }
         Kind::SetRole(change) if matches!(change.role(), internal::Role::Unspecified | internal::Role::Encoder) => {
@@ -39,7 +39,7 @@ pub fn carry_out(
             core.set_cordon(change.cordoned);
         }
         // No adapter applies to an encoder, but routers bring every worker up to date.
-        Kind::SetAdapter(_) if is_encoder => {}
+        Kind::SetAdapter(_) if has_encoder_role => {}
         Kind::SetAdapter(record) => adapters.apply(record.into(), core.adapters(), engine)?,
         Kind::ListAdapterRecords(_) => reply.adapter_records = adapters.records().cloned().map(Into::into).collect(),
         Kind::Abort(scope) => reply.aborted = abort(&scope, core),

@@ -19,12 +19,12 @@ struct JobTrace {
 /// It stays empty unless traces are exported.
 pub struct JobTraces {
     open: FxHashMap<WorkerJobId, JobTrace>,
-    is_encoder: bool,
+    has_encoder_role: bool,
 }
 
 impl JobTraces {
     pub fn new(role: Role) -> Self {
-        Self { open: FxHashMap::default(), is_encoder: role == Role::Encoder }
+        Self { open: FxHashMap::default(), has_encoder_role: role == Role::Encoder }
     }
 
     /// `age` is how long ago the job's order came.
@@ -34,7 +34,7 @@ impl JobTraces {
         }
         let request_id = &spec.job().request_id;
         let (span, phases): (_, &[_]) = match spec.route() {
-            _ if self.is_encoder => (info_span!(parent: None, "encoder", request_id), &[]),
+            _ if self.has_encoder_role => (info_span!(parent: None, "encoder", request_id), &[]),
             Route::Local => (info_span!(parent: None, "worker", request_id), &["prefill"]),
             Route::Export(..) => (info_span!(parent: None, "prefill worker", request_id), &["prefill", "transfer"]),
             Route::Import(..) => (info_span!(parent: None, "decode worker", request_id), &["import"]),
